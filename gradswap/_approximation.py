@@ -1,0 +1,120 @@
+"""The rule that takes its gradient from a differentiable function, at the call or in backward."""
+
+import copy
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Self
+
+from torch import Tensor
+
+from . import _autocast, _torch
+from ._call import Call, Carrier, Link, Rule, link_to
+from ._deferred import Deferred, Promised
+from ._errors import GradSwapError, name_of
+from ._outputs import SINGLE, cast_like, is_live, line_up, module_parameters, zero_carrier
+from ._parameters import call_with, read_signature, required_in, takes_one_tensor
+from ._plan import Share, values_from
+from ._purity import Pin
+from ._state import may_write
+
+
+class Approximation(Rule):
+    owns = "receives"
+    reads = "matched"
+
+    def __init__(self, function: Callable[..., Any], defer: bool | None, fuse: bool) -> None:
+        self.function, self.defer, self.fuse = function, defer, fuse
+        self.name = name_of(function)
+        self.parameters = read_signature(function)[0]
+        self.unary = self.parameters is None and takes_one_tensor(function)
+        self.writes = defer is False or may_write(function)
+        self._pin = Pin(function)
+        self._last: Deferred | None = None
+
+    def bound_to(self, owner: Any) -> Self:
+        if required_in(self.parameters)[:1] != ["self"]:
+            return self
+        bound = copy.copy(self)
+        Approximation.__init__(bound, partial(self.function, owner), self.defer, self.fuse)
+        return bound
+
+    def why_recorded(self, mutable: str) -> str:
+        """Empty if the approximation is self-contained on this call."""
+        if not self._pin.is_current():
+            self._pin = Pin(self.function)
+        if self.defer is False:
+            return "defer=False"
+        if mutable:
+            return f"the approximation reads `{mutable}`"
+        return self._pin.reason and f"the approximation {self._pin.reason}"
+
+    def link(self, call: Call, share: Share) -> Link | None:
+        if self.why_recorded(share.mutable):
+            promised = Promised.link(self.function, call, share) if self.defer else None
+            return promised or self._record(call, share)
+        leaves = call.leaves
+        inputs = [leaves[leaf] for leaf in share.owned]
+        for tensor in inputs:
+            if tensor.requires_grad:
+                break
+        else:
+            return None
+        pull, pin, autocast = self._last, self._pin, _autocast.current()
+        if (
+            pull is None
+            or pull.pin is not pin
+            or pull.share is not share
+            or pull.autocast != autocast
+            or call.layout is not SINGLE
+            or share.others
+        ):
+            pull = Deferred(pin, call, share, autocast, self.fuse)
+            self._last = pull if call.layout is SINGLE else None
+        same = share.owned == share.tensors
+        return Link(inputs, inputs if same else [leaves[leaf] for leaf in share.tensors], pull.pull)
+
+    def _record(self, call: Call, share: Share) -> Link | None:
+        leaves = self._own_leaves(call, share, self.writes or _torch.saving_is_hooked())
+        versions = _torch.versions(leaves, share.tensors)
+        result = self._evaluate(call, share, leaves)
+        if not self.writes and versions != _torch.versions(leaves, share.tensors):
+            raise GradSwapError(
+                f"{share.title}: the approximation wrote into an argument. Let it work out of "
+                "place, or pass defer=False, which gives it copies."
+            )
+        return link_to(self.carry(call, share, result))
+
+    def carriers(self, call: Call, share: Share) -> list[Carrier]:
+        return self.carry(call, share, self.evaluate(call, share))
+
+    def evaluate(self, call: Call, share: Share) -> Any:
+        return self._evaluate(call, share, self._own_leaves(call, share, True))
+
+    def _evaluate(self, call: Call, share: Share, leaves: Sequence[Any]) -> Any:
+        values = [*values_from(call.plan, leaves), *call.exact.defaults]
+        return call_with(self.function, share.selection, values)
+
+    def _own_leaves(self, call: Call, share: Share, copies: bool) -> list[Any]:
+        """The leaves, cut off from the graph where another rule supplies the gradient."""
+        leaves = list(call.leaves)
+        for leaf in share.foreign:
+            leaves[leaf] = leaves[leaf].detach()
+        for leaf in share.tensors if copies else ():
+            leaves[leaf] = leaves[leaf].clone()
+        return leaves
+
+    def carry(self, call: Call, share: Share, result: Any) -> list[Carrier]:
+        """Line the approximation's result up with the outputs. A constant gives zeros."""
+        outputs = call.outputs
+        lined = line_up(result, call.layout, [output.shape for output in outputs], share.title)
+        carriers = [
+            (index, cast_like(each, outputs[index]))
+            for index, each in enumerate(lined)
+            if each is not None
+        ]
+        if any([is_live(each) for _, each in carriers]):
+            return carriers
+        tensors: list[Tensor] = [call.leaves[leaf] for leaf in share.owned]
+        tensors += module_parameters([self.function, *[call.leaves[leaf] for leaf in share.others]])
+        live = [tensor for tensor in tensors if is_live(tensor)]
+        return [(index, zero_carrier(output, live)) for index, output in enumerate(outputs) if live]

@@ -1,0 +1,135 @@
+"""Takes a call past Dynamo, which must not look into it, to code that the tracers below can follow."""
+
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from . import _sites, _torch
+from ._call import Call
+from ._errors import GradSwapError
+from ._exact import Exact
+from ._outputs import Layout
+from ._plan import Share, make_plan, share_of
+
+
+class _CompileError(GradSwapError, AssertionError):
+    """Dynamo wraps every other exception, or falls back without a word."""
+
+
+@_torch.trace_time
+def refuse(message: str) -> NoReturn:
+    raise _CompileError(message)
+
+
+def evaluate(call: Call, like: Tensor | None) -> None:
+    """Fill in the call's result from an opaque run of the exact function."""
+    if is_dynamo_compiling():
+        structure, tensors = _cross(call, None, None, call.leaves, like)
+    else:
+        structure, tensors = _sites.evaluate(call.exact, call.plan, call.leaves, like)
+    (tree, floating), skeleton = structure
+    remaining = iter(tensors)
+    call.finish(
+        [next(remaining) if each is ... else each for each in skeleton], Layout(tree, floating)
+    )
+
+
+def attach(rule: Any, call: Call, share: Share) -> Sequence[Tensor]:
+    if is_dynamo_compiling():
+        return _cross(call, rule, share, [*call.leaves, *call.results], None)[1]
+    return _sites.attach(rule, call, share)
+
+
+def _cross(
+    call: Call, rule: Any, share: Share | None, items: Sequence[Any], like: Tensor | None
+) -> Any:
+    kinds, flowing, fixed = "", [], []
+    for item in items:
+        if isinstance(item, np.ndarray):
+            kinds += "a"
+            flowing.append(torch.from_numpy(item))
+        elif isinstance(item, Tensor | int | float):
+            kinds += "t"
+            flowing.append(item)
+        else:
+            kinds += "o"
+            fixed.append(item)
+    for each in (call.exact, rule, *fixed):
+        id(each)  # makes Dynamo guard on the very object
+    layout = None if rule is None else (call.layout.tree, call.layout.floating)
+    part = None if share is None else (share.rule, share.title, share.owned)
+    handle = _open(call.exact, rule, call.plan.signature, part, layout, kinds, *fixed)
+    tensors = _pass(handle, like, *flowing)
+    return _outcome(handle), tensors
+
+
+class _Crossing:
+    def __init__(
+        self,
+        exact: Exact,
+        rule: Any,
+        signature: Any,
+        part: Any,
+        layout: Any,
+        kinds: str,
+        *fixed: Any,
+    ) -> None:
+        self.exact, self.rule, self.fixed = (
+            _sites.held(exact),
+            _sites.held(rule),
+            list(map(_sites.held, fixed)),
+        )
+        self.plan, self.layout, self.kinds = make_plan(exact.spec, signature), layout, kinds
+        self.share = part and share_of(self.plan, *part)
+        self.outcome: Any = ()
+
+    def run(self, like: Tensor | None, flowing: Sequence[Any]) -> Sequence[Tensor]:
+        values, fixed = iter(flowing), iter(self.fixed)
+        items = [next(fixed)() if kind == "o" else next(values) for kind in self.kinds]
+        items = [
+            _sites.Array(item) if kind == "a" else item
+            for kind, item in zip(self.kinds, items, strict=True)
+        ]
+        if self.share is None:
+            self.outcome, tensors = _sites.evaluate(self.exact(), self.plan, items, like)
+            return tensors
+        count = len(self.plan.paths)
+        call = Call(self.exact(), self.plan, items[:count])
+        call.finish(items[count:], Layout(*self.layout))
+        return _sites.attach(self.rule(), call, self.share)
+
+
+_crossings: dict[int, _Crossing] = {}
+_handles = itertools.count()
+
+
+@_torch.trace_time
+def _open(exact: Exact, *description: Any) -> int:
+    torch.compiler.allow_in_graph(_pass)  # not at import, which would load Dynamo
+    handle = next(_handles)
+    _crossings[handle] = _Crossing(exact, *description)
+    weakref.finalize(exact, _crossings.pop, handle)
+    return handle
+
+
+def _pass(handle: int, like: Tensor | None, *flowing: Any) -> tuple[Tensor, ...]:
+    crossing = _crossings[handle]
+    try:
+        return tuple(crossing.run(like, flowing))
+    except GradSwapError as error:
+        if not _torch.faking():
+            raise
+        crossing.outcome = str(error)  # Dynamo would bury it in an error of its own
+        return ()
+
+
+@_torch.trace_time
+def _outcome(handle: int) -> Any:
+    outcome = _crossings[handle].outcome
+    return refuse(outcome) if isinstance(outcome, str) else outcome

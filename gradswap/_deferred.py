@@ -1,0 +1,165 @@
+"""The backward pass of an approximation that did not run at the call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _autocast, _derived, _torch
+from ._call import Call, Gradients, Link
+from ._errors import GradSwapError
+from ._outputs import cast_like, line_up
+from ._parameters import call_with
+from ._plan import Share, is_floating, values_from
+from ._purity import Pin, fingerprint
+from ._state import Reach
+
+
+class _Recompute:
+    """Runs the approximation on the saved inputs, and differentiates it."""
+
+    def __init__(self, function: Any, call: Call, share: Share, autocast: _autocast.State) -> None:
+        self.function, self.share, self.autocast = function, share, autocast
+        self.plan, self.layout, self.defaults = call.plan, call.layout, call.exact.defaults
+        self.template: list[Any] = [None] * len(call.leaves)
+        for leaf in share.others:
+            self.template[leaf] = call.leaves[leaf]
+
+    def recompute(
+        self, saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        share, create_graph = self.share, torch.is_grad_enabled()
+        leaves = self.template.copy()
+        for leaf, tensor in zip(share.tensors, saved, strict=False):
+            leaves[leaf] = tensor
+        for leaf in share.foreign:
+            leaves[leaf] = leaves[leaf].detach()
+        tensors = [*[leaves[leaf] for leaf in share.owned], *saved[len(share.tensors) :]]
+        try:
+            _torch.set_grad_enabled(True)
+            # Aliases keep two uses of one tensor apart, and its hooks from firing twice.
+            aliases = [
+                tensor.view_as(tensor) if create_graph else tensor.detach().requires_grad_(asked)
+                for tensor, asked in zip(tensors, wanted, strict=True)
+            ]
+            for leaf, alias in zip(share.owned, aliases, strict=False):
+                leaves[leaf] = alias
+            if self.autocast or _torch.any_autocast():
+                with _autocast.restored(self.autocast):
+                    result = self.evaluate(leaves, aliases)
+            else:
+                result = self.evaluate(leaves, aliases)
+            shapes = [None if each is None else each.shape for each in upstream]
+            roots, seeds = [], []
+            for root, seed in zip(
+                line_up(result, self.layout, shapes, share.title), upstream, strict=True
+            ):
+                if root is not None and seed is not None and root.requires_grad:
+                    roots.append(cast_like(root, seed))
+                    seeds.append(seed)
+        finally:
+            _torch.set_grad_enabled(create_graph)
+
+        self.inspect(roots, aliases)
+        targets = [alias for alias, asked in zip(aliases, wanted, strict=True) if asked]
+        found = iter(_torch.differentiate(roots, seeds, targets, create_graph) if roots else ())
+        gradients = [next(found, None) if asked else None for asked in wanted]
+        for index in range(len(share.owned)):
+            if wanted[index] and gradients[index] is None:
+                gradients[index] = torch.zeros_like(tensors[index])
+        return gradients
+
+    def evaluate(self, leaves: list[Any], aliases: list[Tensor]) -> Any:
+        values = [*values_from(self.plan, leaves), *self.defaults]
+        return call_with(self.function, self.share.selection, values)
+
+    def inspect(self, roots: list[Tensor], aliases: list[Tensor]) -> None:
+        """A chance to refuse the recomputed graph."""
+
+
+class Deferred(_Recompute):
+    """For a self-contained approximation, whose backward can be derived once it is hot."""
+
+    def __init__(
+        self, pin: Pin, call: Call, share: Share, autocast: _autocast.State, fuse: bool
+    ) -> None:
+        super().__init__(pin.function, call, share, autocast)
+        self.pin, self.fuse = pin, fuse
+        constants = [self.template[leaf] for leaf in share.others]
+        constants += [self.defaults[index] for index in share.defaults]
+        self.key = f"{pin.key}{share.description}{self.layout.tree and self.layout}{autocast}{fuse}"
+        if constants:
+            self.key += fingerprint(constants)
+
+    def pull(
+        self, saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]
+    ) -> Gradients:
+        return _derived.pull(
+            self.recompute, self.pin.family, self.key, self.fuse, saved, upstream, wanted
+        )
+
+
+class Promised(_Recompute):
+    """For defer=True: the approximation may read modules, whose parameters get their gradients."""
+
+    holder: nn.Module
+    names: list[str]
+
+    @classmethod
+    def link(cls, function: Any, call: Call, share: Share) -> Link | None:
+        """None where no tensor in sight needs a gradient: only running the approximation can tell."""
+        self = cls(function, call, share, _autocast.current())
+        reach = Reach(
+            function, [(call.plan.paths[leaf], call.leaves[leaf]) for leaf in share.others]
+        )
+        self.holder = _Holder(reach.modules().values())
+        parameters = {
+            name: parameter
+            for name, parameter in self.holder.named_parameters()
+            if parameter.requires_grad and is_floating(parameter)
+        }
+        self.names = list(parameters)
+        known = {id(parameter) for parameter in parameters.values()}
+        for name, tensor in reach.loose_tensors().items():
+            if tensor.requires_grad and id(tensor) not in known:
+                raise self._stray(f"`{name}`")
+        inputs = [*[call.leaves[leaf] for leaf in share.owned], *parameters.values()]
+        if not any(tensor.requires_grad for tensor in inputs):
+            return None
+        saved = [*[call.leaves[leaf] for leaf in share.tensors], *parameters.values()]
+        return Link(inputs, saved, self.recompute)
+
+    def evaluate(self, leaves: list[Any], aliases: list[Tensor]) -> Any:
+        parameters = dict(zip(self.names, aliases[len(self.share.owned) :], strict=True))
+        evaluate = super().evaluate
+        return torch.func.functional_call(
+            self.holder, parameters, (lambda: evaluate(leaves, aliases),)
+        )
+
+    def inspect(self, roots: list[Tensor], aliases: list[Tensor]) -> None:
+        def nodes(tensors: list[Tensor]) -> list[Any]:
+            edge = torch.autograd.graph.get_gradient_edge
+            return [edge(tensor).node for tensor in tensors if tensor.requires_grad]
+
+        seen, pending = {None, *nodes(aliases)}, nodes(roots)
+        while pending:
+            if (node := pending.pop()) not in seen:
+                seen.add(node)
+                if hasattr(node, "variable"):
+                    raise self._stray(f"a tensor of shape {tuple(node.variable.shape)}")
+                pending += [following for following, _ in node.next_functions]
+
+    def _stray(self, what: str) -> GradSwapError:
+        return GradSwapError(
+            f"{self.share.title}: the approximation reads {what}, which needs a gradient and is "
+            "neither an argument nor a parameter of its module. Pass it as an argument, or "
+            "leave out defer=True."
+        )
+
+
+class _Holder(nn.ModuleList):
+    """Lets `functional_call` swap the parameters of several modules around any function."""
+
+    def forward(self, function: Callable[[], Any]) -> Any:
+        return function()

@@ -1,0 +1,58 @@
+"""The straight-through rule."""
+
+from torch import Tensor
+
+from ._call import Call, Carrier, Gradients, Link, Rule, link_to
+from ._errors import GradSwapError
+from ._outputs import SINGLE, cast_like, check_shape, is_live, require_tensor_argument
+from ._plan import Share
+
+
+class Identity(Rule):
+    """The upstream gradient goes unchanged to the first floating argument, or to those in `wrt`."""
+
+    name = "identity"
+    owns = "first"
+    reads = "none"
+
+    def carriers(self, call: Call, share: Share) -> list[Carrier]:
+        require_tensor_argument(call.plan, call.leaves, share.title)
+        count = len(call.outputs)
+        carriers = []
+        for position, leaf in enumerate(share.owned):
+            tensor: Tensor = call.leaves[leaf]
+            if is_live(tensor):
+                if count not in (1, len(share.owned)):
+                    raise GradSwapError(
+                        f"{share.title}: {count} floating outputs cannot pass their gradients to "
+                        f"{len(share.owned)} input(s) unchanged. Say which goes where with an "
+                        "approximation, such as `lambda x: (x, None)`."
+                    )
+                index = position % count
+                check_shape(tensor, call.outputs[index].shape, call.layout, index, share.title)
+                carriers.append((index, cast_like(tensor, call.outputs[index])))
+        return carriers
+
+    def link(self, call: Call, share: Share) -> Link | None:
+        if call.layout is SINGLE and len(share.owned) == 1:
+            tensor, output = call.leaves[share.owned[0]], call.outputs[0]
+            if (
+                tensor.requires_grad
+                and tensor.dtype is output.dtype
+                and tensor.is_same_size(output)
+            ):
+                return Link((tensor,), (), _unchanged)
+        return link_to(self.carriers(call, share))
+
+    def __reduce__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return "gradswap.identity"
+
+
+def _unchanged(saved: object, upstream: Gradients, wanted: object) -> Gradients:
+    return upstream
+
+
+identity = Identity()

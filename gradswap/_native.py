@@ -1,0 +1,62 @@
+"""The exact function's own gradient, for `native` and for arguments outside `wrt`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from ._call import Call, Carrier, Rule
+from ._errors import GradSwapError
+from ._numpy import is_numeric_array
+from ._outputs import is_live, module_parameters, zero_carrier
+from ._plan import Share, is_floating, refusal
+from ._tree import leaves_of
+
+
+class Native(Rule):
+    """The function's own gradient where it has one, and zeros on a call whose result is a constant."""
+
+    name = "native"
+    owns = "native"
+    reads = "none"
+
+    def __reduce__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return "gradswap.native"
+
+
+native = Native()
+
+
+def own_leaves(call: Call) -> list[Any]:
+    """The leaves, cut off from the graph where a rule supplies the gradient."""
+    own = set(call.plan.own or ())
+    return [
+        leaf.detach() if is_floating(leaf) and index not in own else leaf
+        for index, leaf in enumerate(call.leaves)
+    ]
+
+
+def own_carriers(call: Call, result: Any) -> tuple[list[Carrier], tuple[Share, ...]]:
+    """The outputs as carriers, and the shares that are still to serve."""
+    plan, name = call.plan, call.exact.name
+    if any([is_live(output) for output in call.outputs]):
+        return list(enumerate(call.outputs)), plan.shares
+    if not plan.native:
+        unserved = (refusal(f"`{name}`", plan.own),) if plan.own else ()
+        return [], (*plan.shares, *unserved)
+    if call.exact.converts or any([is_numeric_array(leaf) for leaf in leaves_of(result)]):
+        raise no_native_gradient(name)
+    tensors: list[Tensor] = [call.leaves[leaf] for leaf in plan.own or ()]
+    tensors += module_parameters([call.exact.function, *call.leaves])
+    live = [tensor for tensor in tensors if is_live(tensor)]
+    zeros = [(at, zero_carrier(output, live)) for at, output in enumerate(call.outputs) if live]
+    return zeros, plan.shares
+
+
+def no_native_gradient(name: str) -> GradSwapError:
+    return GradSwapError(
+        f"`{name}` is NumPy code, so it has no gradient of its own for `native` to keep. "
+        "Use an approximation, `vjp` or an estimator."
+    )

@@ -1,0 +1,347 @@
+"""Everything that follows from a call's signature alone: which rule owns which tensor, and gets what.
+
+A plan is plain data. It holds no function and no tensor, so one cache serves the whole program,
+and torch.compile takes it as a constant.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from ._errors import GradSwapError, listing
+from ._parameters import (
+    KEYWORD_ONLY,
+    POSITIONAL,
+    STAR_STAR,
+    Argument,
+    Parameters,
+    Selection,
+    bind,
+    match,
+    names_in,
+    required_in,
+)
+from ._purity import is_immutable
+from ._tree import Tree, flatten, paths, unflatten_each
+
+PLAIN_TENSORS = (Tensor, nn.Parameter)
+
+# What a leaf is. A subclass may behave differently later, so it counts as mutable.
+FLOATING, INTEGER, FLOATING_SUBCLASS, INTEGER_SUBCLASS, CONSTANT, ARRAY, OBJECT = range(7)
+
+# The keywords of a call, the structure of each value, and the kind of each leaf.
+Signature = tuple[tuple[str, ...], tuple[Tree, ...], tuple[int, ...]]
+
+
+class RuleSpec(NamedTuple):
+    name: str
+    owns: str  # without wrt: the arguments it "receives", the "first" floating one, "all", or "native"
+    reads: str  # what it needs: the arguments "matched" to it, "all", or "none"
+    parameters: Parameters
+    unary: bool
+    wrt: tuple[str | int, ...] | None
+
+
+class Spec(NamedTuple):
+    """A decorated function, described without referring to it. Rules run from outer to inner."""
+
+    name: str
+    parameters: Parameters
+    documented: tuple[str, ...]  # the rules' parameter names that a builtin's docstring mentions
+    hidden: tuple[str, ...]  # NumPy's own defaults, such as `out`, which mean nothing to torch code
+    mutable_defaults: tuple[str, ...]
+    method: bool
+    numpy: bool
+    batched: tuple[str, ...] | None
+    rules: tuple[RuleSpec, ...]
+
+
+class Share(NamedTuple):
+    """One rule's part in a call. All numbers index the call's leaves."""
+
+    rule: int  # -1 stands for the arguments that no rule receives
+    title: str
+    owned: tuple[int, ...]  # floating tensors whose gradient it supplies
+    tensors: tuple[int, ...]  # tensors that it reads
+    foreign: tuple[int, ...]  # floating tensors that it reads and does not own
+    others: tuple[int, ...]  # other leaves that it reads
+    defaults: tuple[int, ...]  # the exact function's defaults that it reads
+    sources: tuple[int, ...]  # the values that hold `owned`
+    selection: Selection
+    mutable: str  # an argument that it reads and that could change before backward
+    description: str  # equal for shares that call a rule's function in the same way
+
+
+class Plan(NamedTuple):
+    signature: Signature
+    description: str
+    names: tuple[str, ...]  # of the values
+    spans: tuple[tuple[int, int], ...]  # each value's range of leaves
+    paths: tuple[str, ...]  # of the leaves
+    nested: bool
+    selection: Selection  # the exact function's
+    freezes: bool  # a rule reads mutable arguments in backward
+    tensors: tuple[int, ...]
+    batched: tuple[int, ...]
+    watched: tuple[int, ...]  # tensors that a rule reads after the exact function has run
+    shares: tuple[Share, ...]
+    own: (
+        tuple[int, ...] | None
+    )  # tensors that keep the function's own gradient, if it is differentiated
+    native: bool
+    tensorless: bool  # a call on arrays or numbers alone
+
+
+def is_floating(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def describe(
+    values: Sequence[Any], keywords: tuple[str, ...], method: bool
+) -> tuple[list[Any], Signature]:
+    """The leaves of a call, and its signature."""
+    leaves: list[Any] = []
+    trees: list[Tree] = []
+    for value in values:
+        if method and not trees:  # `self` may be a dataclass, and its fields are not arguments
+            leaves.append(value)
+            trees.append(None)
+        else:
+            trees.append(flatten(value, leaves, whole=not is_dynamo_compiling()))
+    return leaves, (keywords, tuple(trees), tuple([_kind(leaf) for leaf in leaves]))
+
+
+def _kind(leaf: Any) -> int:
+    if isinstance(leaf, Tensor):
+        plain = is_dynamo_compiling() or type(leaf) in PLAIN_TENSORS
+        return (FLOATING if is_floating(leaf) else INTEGER) + (0 if plain else 2)
+    if isinstance(leaf, np.ndarray):
+        return ARRAY
+    if is_dynamo_compiling():
+        return CONSTANT if leaf is None or isinstance(leaf, int | float | str) else OBJECT
+    return CONSTANT if is_immutable(leaf) else OBJECT
+
+
+def values_from(plan: Plan, leaves: Sequence[Any]) -> Sequence[Any]:
+    return unflatten_each(plan.signature[1], leaves) if plan.nested else leaves
+
+
+@lru_cache(maxsize=1024)
+def make_plan(spec: Spec, signature: Signature) -> Plan:
+    return _Planner(spec, signature).plan()
+
+
+class _Planner:
+    def __init__(self, spec: Spec, signature: Signature) -> None:
+        self.spec, self.signature = spec, signature
+        self.keywords, self.trees, self.kinds = signature
+        self.count = len(self.trees) - len(self.keywords)
+        borrowed = max((required_in(rule.parameters) for rule in spec.rules), key=len)
+        everything = bind(spec.parameters, self.count, self.keywords, borrowed)
+        everything = [each for each in everything if each.given or each.name not in spec.hidden]
+
+        known = {each.source: each.name for each in everything}
+        self.names = tuple(
+            known.get(source, f"args[{source}]") for source in range(len(self.trees))
+        )
+        self.paths: list[str] = []
+        self.spans: list[tuple[int, int]] = []
+        for name, tree in zip(self.names, self.trees, strict=True):
+            start = len(self.paths)
+            self.paths += paths(tree, name)
+            self.spans.append((start, len(self.paths)))
+
+        is_method = spec.method and self.count > 0 and self.kinds[0] >= CONSTANT
+        self.instance = everything[0] if is_method else None
+        self.arguments = everything[is_method:]
+        self.for_rules = {name for name in self.keywords if self._is_for_rules_alone(name)}
+
+    def plan(self) -> Plan:
+        spec, everything = self.spec, range(len(self.trees))
+        unclaimed = set(self._floating(everything))
+        shares, native = [], set[int]()
+        reached = True
+        for index, rule in enumerate(spec.rules):
+            share = self._share(index, rule, unclaimed)
+            if rule.owns == "native":
+                native |= set(share.owned)
+            elif reached or share.owned:
+                shares.append(share)
+            unclaimed -= set(share.owned)
+            is_native = rule.owns == "native" and (reached or bool(share.owned))
+            reached = (reached and rule.wrt is not None) or bool(unclaimed)
+            if is_native and rule.wrt is None:
+                break
+
+        own = None
+        if is_native or native or (reached and rule.wrt is not None and not spec.numpy):
+            own, unclaimed = tuple(sorted(native | unclaimed)), set()
+        if unclaimed:
+            shares.append(refusal(self._title(spec.rules[0]), tuple(sorted(unclaimed))))
+
+        keywords = [(name, self.count + i) for i, name in enumerate(self.keywords)]
+        selection = Selection(
+            tuple(range(self.count)),
+            tuple(each for each in keywords if each[0] not in self.for_rules),
+        )
+        tensors = self._tensors(everything)
+        batched = tensors if spec.batched is None else self._leaves(self._named(spec.batched))
+        kinds = set(self.kinds)
+        return Plan(
+            self.signature,
+            f"{spec.name}({', '.join(self.paths)}) {self.kinds}",
+            self.names,
+            tuple(self.spans),
+            tuple(self.paths),
+            any(self.trees),
+            selection,
+            any(share.mutable and spec.rules[share.rule].owns != "receives" for share in shares),
+            tensors,
+            batched,
+            tuple(sorted({leaf for share in shares for leaf in share.tensors})),
+            tuple(shares),
+            own,
+            is_native or bool(native),
+            not tensors and (ARRAY in kinds or (bool(kinds) and self.instance is None)),
+        )
+
+    def _share(self, index: int, rule: RuleSpec, unclaimed: set[int]) -> Share:
+        title = self._title(rule)
+        given = [each.source for each in self.arguments if each.given]
+        named = None if rule.wrt is None else self._named(rule.wrt)
+        selection = Selection((), ())
+        if rule.reads == "matched":
+            selection = self._select(rule, given, named, title)
+        read = range(len(self.trees)) if rule.reads == "all" else selection.sources()
+        read = [source for source in read if source < len(self.trees)]
+
+        if named is not None:
+            sources = named
+            if rule.owns == "receives" and (
+                left := self._floating(s for s in named if s not in read)
+            ):
+                raise GradSwapError(
+                    f"{title}: wrt selects `{self.paths[left[0]]}`, which the approximation does "
+                    "not take. Add it to the approximation's parameters."
+                )
+        elif rule.owns == "receives":
+            sources = [source for source in given if source in read]
+        else:
+            sources = [source for source in given if self.names[source] not in self.for_rules]
+        sources = [source for source in sources if self._floating([source])]
+        if named is None and rule.owns == "first":
+            sources = sources[:1]
+
+        if (
+            rule.owns == "all"
+        ):  # a written gradient is checked against arguments that it does not take
+            read += sources
+        leaves = self._leaves(sorted(set(read)))
+        mutable = [
+            self.paths[i] for i in leaves if self.kinds[i] not in (FLOATING, INTEGER, CONSTANT)
+        ]
+        mutable += [
+            each.name
+            for each in self.arguments
+            if each.source in selection.sources()
+            and (
+                each.name == "inplace"
+                or (not each.given and each.name in self.spec.mutable_defaults)
+            )
+        ]
+        owned = tuple(leaf for leaf in self._floating(sources) if leaf in unclaimed)
+        return Share(
+            index,
+            title,
+            owned,
+            tuple(leaf for leaf in leaves if self.kinds[leaf] < CONSTANT),
+            tuple(sorted(set(self._floating(read)) - set(owned))),
+            tuple(leaf for leaf in leaves if self.kinds[leaf] >= CONSTANT),
+            tuple(
+                each - len(self.trees) for each in selection.sources() if each >= len(self.trees)
+            ),
+            tuple(sources),
+            selection,
+            mutable[0] if mutable else "",
+            f"{selection}{owned}{self.signature}",
+        )
+
+    def _select(
+        self, rule: RuleSpec, given: list[int], named: list[int] | None, title: str
+    ) -> Selection:
+        if rule.parameters is None:
+            sources = named if rule.unary and named else given
+            sources = [
+                s for s in sources if self._tensors([s]) and self.names[s] not in self.for_rules
+            ]
+            return Selection(tuple(sources[:1] if rule.unary else sources), ())
+        declared = names_in(rule.parameters)
+        offered = [
+            each
+            for each in self.arguments
+            if each.name not in self.for_rules or each.name in declared
+        ]
+        return match(rule.parameters, offered, self.instance, self.count, title)
+
+    def _named(self, names: Sequence[str | int]) -> list[int]:
+        """The given values that these names and positions stand for."""
+        found: list[Argument] = []
+        for name in names:
+            if isinstance(name, int):
+                hits = self.arguments[name:][:1] if name >= -len(self.arguments) else []
+            else:
+                hits = [each for each in self.arguments if name in (each.name, each.group)]
+            declared = [self.spec.parameters, *[rule.parameters for rule in self.spec.rules]]
+            if not hits and not any(name in names_in(each) for each in declared):
+                raise GradSwapError(
+                    f"`{self.spec.name}` has no argument {name!r} in this call. Use a name or "
+                    f"position among {listing(each.name for each in self.arguments)}."
+                )
+            found += hits
+        return list(dict.fromkeys(each.source for each in found if each.given))
+
+    def _is_for_rules_alone(self, keyword: str) -> bool:
+        spec = self.spec
+        if keyword in (*names_in(spec.parameters), *spec.documented) or names_in(
+            spec.parameters, STAR_STAR
+        ):
+            return False
+        return any(
+            keyword in names_in(rule.parameters, POSITIONAL, KEYWORD_ONLY) for rule in spec.rules
+        )
+
+    def _title(self, rule: RuleSpec) -> str:
+        return f"`{self.spec.name}` with the gradient of `{rule.name}`"
+
+    def _leaves(self, sources: Any) -> tuple[int, ...]:
+        return tuple(leaf for source in sources for leaf in range(*self.spans[source]))
+
+    def _tensors(self, sources: Any) -> tuple[int, ...]:
+        return tuple(leaf for leaf in self._leaves(sources) if self.kinds[leaf] < CONSTANT)
+
+    def _floating(self, sources: Any) -> tuple[int, ...]:
+        return tuple(
+            leaf
+            for leaf in self._leaves(sources)
+            if self.kinds[leaf] in (FLOATING, FLOATING_SUBCLASS)
+        )
+
+
+def refusal(title: str, leaves: tuple[int, ...]) -> Share:
+    """The share that answers a request for these tensors' gradients with an error."""
+    return Share(-1, title, leaves, (), (), (), (), (), Selection((), ()), "", "")
+
+
+def share_of(plan: Plan, rule: int, title: str, owned: tuple[int, ...]) -> Share:
+    """A share from its plain parts, which are all that Dynamo can pass on as constants."""
+    return refusal(title, owned) if rule < 0 else next(s for s in plan.shares if s.rule == rule)
+
+
+@lru_cache(maxsize=1024)
+def interned(spec: Spec) -> Spec:
+    """One object for equal specs, so that like blocks of a model share one compilation."""
+    return spec

@@ -1,0 +1,205 @@
+"""An exact function with its stack of rules: it plans each call and picks the route."""
+
+import inspect
+import re
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from . import _eager, _torch, _transformed
+from ._approximation import Approximation
+from ._backward_rule import Refusal
+from ._call import Call, Rule
+from ._errors import GradSwapError, listing
+from ._exact import Batching, Exact
+from ._native import native, no_native_gradient
+from ._outputs import has_tensor
+from ._parameters import KEYWORD_ONLY, POSITIONAL, STAR, STAR_STAR, names_in
+from ._plan import PLAIN_TENSORS, Plan, Spec, describe, interned, make_plan
+from ._portable import portable
+from ._purity import is_immutable
+from ._tree import entries
+
+FORMAT = 1
+_MAX_PLANS = 64
+
+
+class Layer(NamedTuple):
+    """One decorator's rule, as the user gave it."""
+
+    rule: Any
+    wrt: tuple[str | int, ...] | None
+    defer: bool | None
+    fuse: bool
+
+
+class Options(NamedTuple):
+    """What the decorators of a stack declare about the exact function."""
+
+    numpy: bool | None
+    batching: Batching
+    executor: Executor | None
+
+
+class Swap:
+    def __init__(
+        self, function: Any, layers: tuple[Layer, ...], options: Options, method: bool
+    ) -> None:
+        self.layers, self.options, self.method = layers, options, method
+        self.exact = exact = Exact(function, *options)
+        owner = getattr(function, "__self__", function)
+        rules = [
+            layer.rule
+            if isinstance(layer.rule, Rule)
+            else Approximation(layer.rule, layer.defer, layer.fuse)
+            for layer in layers
+        ]
+        if not method and not inspect.isfunction(owner):
+            rules = [rule.bound_to(owner) for rule in rules]
+        if exact.numpy and native in rules:
+            raise no_native_gradient(exact.name)
+        self.rules = (*rules, Refusal())  # a share's rule of -1
+        self.spec = exact.spec = interned(self._describe(rules))
+        self._check_names()
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        # A default that holds a tensor is an argument like any other.
+        self.tensor_defaults = [
+            (name, index if kind == POSITIONAL else None, default)
+            for index, ((name, kind, _), default) in enumerate(
+                zip(exact.parameters or (), exact.defaults, strict=True)
+            )
+            if kind in (POSITIONAL, KEYWORD_ONLY) and has_tensor(default)
+        ]
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for name, position, default in self.tensor_defaults:
+            if position is None or position >= len(args):
+                kwargs.setdefault(name, default)
+        values = (*args, *kwargs.values()) if kwargs else args
+        if is_dynamo_compiling():
+            return _transformed.trace(self.exact, self.rules, values, tuple(kwargs))
+
+        key = tuple(kwargs)
+        for value in values:
+            kind = type(value)
+            key += (value.dtype if kind in PLAIN_TENSORS else kind,)
+        plan = self._plans.get(key)
+        call = (
+            self.bind(values, tuple(kwargs), key)
+            if plan is None
+            else Call(self.exact, plan, values)
+        )
+        if _torch.intercepted() or (self.exact.numpy and _transformed.on_meta(call)):
+            if _torch.dynamo_watches():  # after a graph break
+                return _outside_dynamo()(self, args, kwargs)
+            return _transformed.run(call, self.rules)
+        return _eager.run(call, self.rules, values)
+
+    def bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], key: Any = None) -> Call:
+        leaves, signature = describe(values, keywords, self.method)
+        plan = make_plan(self.spec, signature)
+        if key is not None and all(map(_type_tells_all, values)):
+            if len(self._plans) >= _MAX_PLANS:
+                self._plans.clear()
+            self._plans[key] = plan
+        return Call(self.exact, plan, leaves)
+
+    def _describe(self, rules: list[Rule]) -> Spec:
+        exact = self.exact
+        defaults = dict(zip(names_in(exact.parameters), exact.defaults, strict=True))
+        documented = (
+            re.findall(r"\w+", exact.function.__doc__ or "") if exact.parameters is None else []
+        )
+        return Spec(
+            exact.name,
+            exact.parameters,
+            tuple(
+                name for rule in rules for name in names_in(rule.parameters) if name in documented
+            ),
+            tuple(
+                name
+                for name, default in defaults.items()
+                if exact.is_numpys and _is_numpys_own(name, default)
+            ),
+            tuple(name for name, default in defaults.items() if not is_immutable(default)),
+            self.method,
+            exact.numpy,
+            exact.batched,
+            tuple(rule.spec(layer.wrt) for rule, layer in zip(rules, self.layers, strict=True)),
+        )
+
+    def _check_names(self) -> None:
+        """Refuse an unknown name now, where the signature allows, and not at the first call."""
+        parameters = self.exact.parameters
+        if parameters is None or names_in(parameters, STAR, STAR_STAR):
+            return
+        known = names_in(parameters)[self.method :]
+        asked = [("batching", name, known) for name in self.exact.batched or ()]
+        for rule in self.spec.rules:
+            asked += [
+                ("wrt", name, [*known, *names_in(rule.parameters)]) for name in rule.wrt or ()
+            ]
+        for option, name, allowed in asked:
+            if name not in allowed and name not in range(-len(known), len(known)):
+                raise GradSwapError(
+                    f"{option} names {name!r}, but `{self.exact.name}` has no such argument. "
+                    f"Use a name or position among {listing(known)}."
+                )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        layers = [(portable(rule), *rest) for rule, *rest in self.layers]
+        numpy, batching, executor = self.options
+        options = numpy, batching, _Unstored(executor)
+        return load, (FORMAT, portable(self.exact.function), layers, options, self.method)
+
+
+def load(
+    version: int, function: Any, layers: list[Any], options: tuple[Any, ...], method: bool
+) -> Swap:
+    """Stored files name this function."""
+    if version > FORMAT:
+        raise GradSwapError(
+            "This file was stored by a newer gradswap. Upgrade gradswap to load it."
+        )
+    return Swap(function, tuple(Layer(*layer) for layer in layers), Options(*options), method)
+
+
+class _Unstored:
+    """A copy shares the executor; a stored model runs without one."""
+
+    def __init__(self, executor: Executor | None) -> None:
+        self.executor = executor
+
+    def __deepcopy__(self, memo: Any) -> Executor | None:
+        return self.executor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
+def _type_tells_all(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return type(value) in PLAIN_TENSORS
+    return entries(value) is None
+
+
+def _is_numpys_own(name: str, default: Any) -> bool:
+    return name in (
+        "out",
+        "where",
+        "casting",
+        "order",
+        "dtype",
+        "subok",
+        "signature",
+    ) or not is_immutable(default)
+
+
+@cache
+def _outside_dynamo() -> Callable[..., Any]:
+    return torch.compiler.disable(Swap.__call__)

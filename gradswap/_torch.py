@@ -1,0 +1,190 @@
+"""Every private torch name that gradswap uses. tests/test_private_names.py pins their meaning."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_C: Any = torch._C
+_functorch = _C._functorch
+
+set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
+functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
+is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
+without_functorch: Callable[[], AbstractContextManager[None]] = _C._DisableFuncTorch
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+jit_tracing: Callable[[], object] = _C._get_tracing_state
+without_dispatch_modes = _python_dispatch._disable_current_modes
+
+_frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
+_saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
+_storage_users = _C._storage_Use_Count
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would first import it
+
+
+def trace_time(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def dynamo_watches() -> bool:
+    """Whether Dynamo would compile the functions called from here, as after a graph break."""
+    return bool(_frame_callback())
+
+
+@trace_time
+def forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+@trace_time
+def under_functorch() -> bool:
+    return functorch_active()
+
+
+def recording_graph() -> bool:
+    """Whether make_fx is recording operators, as it does for torch.compile."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY) is not None
+
+
+def faking() -> bool:
+    """Whether tensors have shapes and no values."""
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def intercepted() -> bool:
+    """Whether any transform, tracer or compiler is looking at this call."""
+    return bool(
+        functorch_active()
+        or forward_ad._current_level >= 0
+        or _frame_callback()
+        or jit_tracing()
+        or (count_dispatch_modes() and (faking() or recording_graph()))
+    )
+
+
+def backward_is_watched() -> bool:
+    """Whether a transform, a mode or autocast would see a backward pass's operators."""
+    return bool(
+        count_dispatch_modes()
+        or any_autocast()
+        or functorch_active()
+        or forward_ad._current_level >= 0
+        or _frame_callback()
+    )
+
+
+def unwrap(tensor: Tensor) -> tuple[Tensor, bool]:
+    """The plain tensor under torch.func's wrappers, and whether one of them was vmap's."""
+    batched = False
+    while _functorch.is_functorch_wrapped_tensor(tensor):
+        batched = batched or _functorch.is_batchedtensor(tensor)
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor, batched
+
+
+def needs_gradient(tensor: Tensor) -> bool:
+    """`requires_grad` at any level of torch.func; vmap's wrapper always says False."""
+    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def versions(leaves: Sequence[Any], indices: Sequence[int]) -> int:
+    """A count that every in-place change of these tensors advances. Inference tensors raise."""
+    total = 0
+    for index in indices:
+        total += leaves[index]._version
+    return total
+
+
+def version_witness(tensor: Tensor) -> Tensor:
+    """A tensor that shares this one's version counter, and none of its memory."""
+    witness = tensor.detach()
+    if type(witness) is Tensor and witness.layout is torch.strided:
+        witness.data = witness.new_empty(0)
+    return witness
+
+
+def differentiate(
+    roots: list[Tensor], seeds: list[Tensor], targets: list[Tensor], create_graph: bool
+) -> tuple[Tensor | None, ...]:
+    """`torch.autograd.grad` with `allow_unused`, less its Python checks of what is already checked."""
+    return torch.autograd.graph._engine_run_backward(
+        tuple(roots),
+        tuple(seeds),
+        create_graph,
+        create_graph,
+        tuple(targets),
+        True,
+        accumulate_grad=False,
+    )
+
+
+def saving_is_hooked() -> bool:
+    return _saved_tensor_hooks(True) is not None
+
+
+def shares_memory(tensor: Tensor) -> bool:
+    """Whether another tensor, or an array, may see a write into this one."""
+    storage = tensor.untyped_storage()
+    return _storage_users(storage._cdata) > 2 or not storage.resizable()
+
+
+def is_requested(node: Any) -> bool:
+    """Whether the running backward pass wants the gradient that flows to this node."""
+    try:
+        return bool(_C._will_engine_execute_node(node))
+    except RuntimeError:  # raised for exactly the leaves that autograd.grad asks for
+        return True
+
+
+def lean_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply`, with torch's Python layers cut from both directions."""
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Assert without waiting for the device."""
+    torch._assert_async(condition, message)
+
+
+def example_value(number: Any) -> Any:
+    """The value that a symbolic number has in the call being traced. It adds no guard."""
+    return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def kernel_of(operator: Any) -> Callable[..., Any]:
+    """An ATen overload without its Python frame."""
+    return operator._op  # type: ignore[no-any-return]
+
+
+def inductor_compile(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
+    from torch import _inductor
+
+    return _inductor.compile(graph, list(inputs))  # type: ignore[return-value]
+
+
+def require_cpp_compiler() -> None:
+    """Raise RuntimeError if Inductor can find no C++ compiler."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    get_cpp_compiler()

@@ -1,0 +1,77 @@
+"""What a decorated function looks like from outside, to Python and to Dynamo.
+
+Dynamo skips a stock wrapt wrapper and calls the raw function, and fails on any proxy with
+`__get__`. So a method is a plain function, and everything else a proxy that admits to being one.
+"""
+
+import copy
+import functools
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import wrapt
+
+from ._code import cells
+from ._portable import found_by_name
+from ._swap import Swap
+
+
+def _entry(swap: Swap) -> Callable[..., Any]:
+    def swapped(*args: Any, **kwargs: Any) -> Any:
+        return swap(args, kwargs)
+
+    # Dynamo counts recompilations per code object, and gives up at the ninth.
+    swapped.__code__ = swapped.__code__.replace(co_name=swap.exact.name)
+    return swapped
+
+
+class Swapped(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
+    """A decorated callable. Attributes that it lacks are the exact function's."""
+
+    def __init__(self, swap: Swap) -> None:
+        super().__init__(swap.exact.function)
+        self._self_swap = swap
+        self._self_entry = _entry(swap)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._self_entry(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return Swapped
+
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+    __ne__ = object.__ne__
+
+    def __repr__(self) -> str:
+        return f"<{self._self_swap.exact.name} with a swapped gradient>"
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        swap = self._self_swap
+        if isinstance(swap.exact.function, FunctionType):  # Python would have bound it
+            setattr(owner, name, wrap(Swap(swap.exact.function, swap.layers, swap.options, True)))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__qualname__ if found_by_name(self) is self else (wrap, (self._self_swap,))
+
+    def __copy__(self) -> "Swapped":
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self if found_by_name(self) is self else wrap(copy.deepcopy(self._self_swap, memo))
+
+
+def wrap(swap: Swap) -> Any:
+    """Stored files name this function."""
+    return functools.wraps(swap.exact.function)(_entry(swap)) if swap.method else Swapped(swap)
+
+
+def swap_of(function: Any) -> Swap | None:
+    """The swap behind a decorated function; None for any other, even one that wraps it."""
+    if type(function) is Swapped:
+        return function._self_swap
+    if type(function) is FunctionType and function.__globals__ is globals():
+        return cells(function)["swap"].cell_contents
+    return None

@@ -1,0 +1,99 @@
+"""A gradient through solvers with a linear objective."""
+
+from dataclasses import KW_ONLY, dataclass
+
+import torch
+from torch import Tensor
+
+from .._errors import GradSwapError
+from ._base import Estimator, normal
+from ._prober import Prober
+
+# The default noise, as a share of the costs' root mean square.
+_RELATIVE_SIGMA = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class combinatorial(Estimator):
+    """For y(c) = argmin <c, y>: how the solution changes when the costs move along the gradient.
+
+    >>> import torch, gradswap
+    >>> cheapest = lambda c: (c == c.min()).float()
+    >>> pick = gradswap.grad_from(combinatorial(lam=2.0, sigma=0))(cheapest)
+    >>> torch.func.grad(lambda c: pick(c)[0])(torch.tensor([1.0, 2.0]))
+    tensor([-0.5000,  0.5000])
+
+    It is the mean of [y(c + sigma e + lam g) - y(c + sigma e)] / lam over `samples` draws, two
+    calls each: a descent direction, not an unbiased derivative. By default lam = |c| / |g| and
+    sigma follows the costs' scale, for each instance (adaptive I-MLE, after arXiv:2106.01798).
+    `sigma=0` with a fixed `lam` is black-box interpolation (arXiv:1912.02175).
+
+    The costs are the first floating argument, or the one in `wrt`, and the solution has their shape.
+    """
+
+    _: KW_ONLY
+    maximize: bool = False
+    lam: float | None = None
+    sigma: float | None = None
+    samples: int = 3
+    generator: torch.Generator | None = None
+
+    owns = "first"
+
+    def __post_init__(self) -> None:
+        self._require_count("samples")
+        self._require("lam", self.lam is None or 0 < self.lam < torch.inf, "positive and finite")
+        self._require(
+            "sigma", self.sigma is None or 0 <= self.sigma < torch.inf, "zero or positive"
+        )
+
+    def estimate(self, prober: Prober) -> dict[int, Tensor]:
+        leaf, output = self._costs_and_solution(prober)
+        samples = 1 if self.sigma == 0 else self.samples
+        prober.expect(2 * samples, f"{samples:,} samples")
+        costs, upstream = (
+            prober.coordinates(leaf),
+            prober.coordinates(leaf, prober.upstream[output]),
+        )
+        if not upstream.isfinite().all():
+            return {leaf: upstream * torch.nan}  # as loss scaling expects, and no solver could take
+
+        scale = _size(costs)
+        lam = scale / _size(upstream) if self.lam is None else self.lam
+        sigma = _RELATIVE_SIGMA * scale if self.sigma is None else self.sigma
+        sign = -1 if self.maximize else 1
+        total = torch.zeros_like(costs)
+        for block in prober.blocks(samples):
+            noisy = costs.expand(len(block), *costs.shape)
+            if self.sigma != 0:
+                noisy = noisy + sigma * normal(noisy.shape, self.generator)
+            points = torch.cat([noisy + sign * lam * upstream, noisy])
+            solutions = prober.evaluate(
+                {leaf: points}, lambda _: f"the costs `{prober.path(leaf)}`"
+            )[output]
+            total += (solutions[: len(block)] - solutions[len(block) :]).sum(0).reshape(costs.shape)
+        return {leaf: sign * total / (samples * lam)}
+
+    def _costs_and_solution(self, prober: Prober) -> tuple[int, int]:
+        leaf, *more = prober.request.share.owned
+        shape = prober.leaves[leaf].shape
+        shapes = [each.shape for each in prober.upstream]
+        output = shapes.index(shape) if shape in shapes else None
+        if (
+            more
+            or output is None
+            or any(each.any() for at, each in enumerate(prober.upstream) if at != output)
+        ):
+            raise GradSwapError(
+                f"{prober.title}: it needs one tensor of costs, and a gradient only for a solution of "
+                f"their shape {tuple(shape)}; the outputs have shapes {[tuple(each) for each in shapes]}. "
+                "Select the costs with wrt=, return the solution as an indicator, and compute the "
+                "objective outside."
+            )
+        return leaf, output
+
+
+def _size(values: Tensor) -> Tensor:
+    """The root mean square of each instance, without forbidden (infinite) entries; 1 for zeros."""
+    size = values.nan_to_num(0, 0, 0).square().mean(-1, keepdim=True).sqrt()
+    return torch.where(size > 0, size, 1)

@@ -1,0 +1,159 @@
+"""Finite differences, one coordinate at a time."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from functools import cache
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._errors import GradSwapError, listing
+from ._base import Estimator, PerArgument
+from ._calibration import MAX_CALIBRATION_CALLS, Box, Calibration
+from ._prober import Prober
+
+
+@dataclass(frozen=True, eq=False)
+class finite_difference(Estimator):
+    """<g, f(x + h e) - f(x - h e)> / 2h for each coordinate e, for smooth deterministic functions.
+
+    >>> import numpy as np, torch, gradswap
+    >>> log = gradswap.grad_from(finite_difference())(np.log)
+    >>> torch.func.grad(log)(torch.tensor(0.001))
+    tensor(1000.0000)
+
+    The error is of order h^2 at two calls per coordinate, and of order h at one call with
+    `method="forward"` or `"backward"`. With no `step`, h follows each value's scale and the
+    function's real precision, which up to 12 further calls find out. No probe crosses `bounds`,
+    a pair (low, high) with None for no bound. `step` and `bounds` may be dicts by argument name.
+    NumPy code is probed in float64 unless `float64` is False.
+    """
+
+    step: PerArgument | None = None
+    _: KW_ONLY
+    method: Literal["central", "forward", "backward"] = "central"
+    bounds: tuple[Any, Any] | dict[str, tuple[Any, Any]] | None = None
+    float64: bool = True
+
+    def __post_init__(self) -> None:
+        if self.step is not None:
+            self._require_positive("step")
+        self._require(
+            "method",
+            self.method in ("central", "forward", "backward"),
+            "'central', 'forward' or 'backward'",
+        )
+        pairs = (
+            self.bounds.values()
+            if isinstance(self.bounds, Mapping)
+            else [self.bounds or (None, None)]
+        )
+        self._require(
+            "bounds",
+            all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs),
+            "(low, high)",
+        )
+
+    def widens(self) -> bool:
+        return self.float64
+
+    def estimate(self, prober: Prober) -> dict[int, Tensor]:
+        leaves, central = prober.wanted, self.method == "central"
+        boxes = {leaf: self._box(prober, leaf) for leaf in leaves}
+        given = {leaf: prober.option("step", self.step, leaf, None) for leaf in leaves}
+        steps = {
+            leaf: prober.spread("step", step, leaf)
+            for leaf, step in given.items()
+            if step is not None
+        }
+        open_boxes = {leaf: box for leaf, box in boxes.items() if leaf not in steps}
+        count = sum(box.point.shape[-1] for box in boxes.values())
+        extra = MAX_CALIBRATION_CALLS if open_boxes else not central
+        prober.expect(
+            count * (1 + central) + extra,
+            f"the {count:,} coordinates of {listing(map(prober.path, leaves))}",
+        )
+
+        @cache
+        def base() -> list[Tensor]:
+            return prober.evaluate({leaves[0]: boxes[leaves[0]].point[None]}, lambda _: "nothing")
+
+        if open_boxes:
+            steps |= Calibration(prober, open_boxes, base(), central).steps()
+            boxes |= {leaf: box.keeping_sign() for leaf, box in open_boxes.items()}
+        return {leaf: self._slopes(prober, leaf, boxes[leaf], steps[leaf], base) for leaf in leaves}
+
+    def _box(self, prober: Prober, leaf: int) -> Box:
+        point = prober.coordinates(leaf)
+        low, high = prober.option("bounds", self.bounds, leaf, None) or (None, None)
+        low = prober.spread("bounds", -torch.inf if low is None else low, leaf)
+        high = prober.spread("bounds", torch.inf if high is None else high, leaf)
+        # A value that was clamped to a bound may lie past it by rounding.
+        dtype = prober.request.leaves[leaf].real.dtype
+        if (
+            (point < low.to(dtype).minimum(low))
+            | (point > high.to(dtype).maximum(high))
+            | (low >= high)
+        ).any():
+            raise GradSwapError(
+                f"{prober.title}: `{prober.path(leaf)}` lies outside its bounds, or they leave no room. "
+                "Clamp the argument, or widen the bounds."
+            )
+        return Box(point.clamp(low, high), low, high)
+
+    def _slopes(self, prober: Prober, leaf: int, box: Box, step: Tensor, base: Any) -> Tensor:
+        point = box.point
+        step = box.fitting(step)
+        prober.require_movable(leaf, step, "step")
+        up, down = point + step < box.high, point - step > box.low
+        if self.method == "central":  # or, at a bound, the three-point formula on the open side
+            offsets = [
+                torch.where(up, step, -step),
+                torch.where(up & down, -step, torch.where(up, 2 * step, -2 * step)),
+            ]
+        else:
+            offsets = [torch.where(up if self.method == "forward" else ~down, step, -step)]
+        targets = torch.stack([prober.rounded(leaf, point + offset) for offset in offsets])
+        a, b = targets[0] - point, targets[-1] - point
+        slopes = point.new_empty(*prober.groups, point.shape[-1])
+        for block in prober.blocks(point.shape[-1]):
+            part = slice(block.start, block.stop)
+            points = point.expand(len(offsets), len(block), *point.shape).clone()
+            points[..., part].diagonal(dim1=1, dim2=-1).copy_(targets[..., part])
+            values = prober.evaluate(
+                {leaf: points.flatten(0, 1)},
+                lambda probe, block=block: _coordinate(prober, leaf, block[probe % len(block)]),  # type: ignore[misc]
+            )
+            first, last = (
+                [value[side] for value in values]
+                for side in (slice(len(block)), slice(-len(block), None))
+            )
+
+            def score(these: list[Tensor], those: list[Tensor]) -> Tensor:
+                return prober.score([x - y for x, y in zip(these, those, strict=True)]).movedim(
+                    0, -1
+                )
+
+            if len(offsets) == 1:
+                slopes[..., part] = score(first, base()) / a[..., part]
+                continue
+            slopes[..., part] = score(first, last) / (a - b)[..., part]
+            if (lopsided := ~(up & down)[..., part]).any():
+                fitted = (
+                    score(first, base()) * (b / a)[..., part]
+                    - score(last, base()) * (a / b)[..., part]
+                ) / (b - a)[..., part]
+                slopes[..., part] = torch.where(lopsided, fitted, slopes[..., part])
+        return slopes
+
+
+def _coordinate(prober: Prober, leaf: int, index: int) -> str:
+    tensor, path = prober.leaves[leaf], prober.path(leaf)
+    batching = prober.batching if leaf in prober.request.plan.batched else None
+    if batching == "elementwise" or not tensor.dim():
+        return f"`{path}`"
+    rows = batching == "rows"
+    position = np.unravel_index(index // (1 + tensor.is_complex()), tensor.shape[rows:])
+    return f"`{path}[{', '.join([':'] * rows + [str(each) for each in position])}]`"

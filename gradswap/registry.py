@@ -1,0 +1,26 @@
+"""The cache of generated `autograd.Function` classes."""
+
+from typing import NamedTuple
+
+from . import _derived, _function, _plan
+
+__all__ = ["Info", "clear", "info"]
+
+
+class Info(NamedTuple):
+    hits: int
+    misses: int
+    size: int
+
+
+def info() -> Info:
+    """How often a class was reused or made, and how many are held."""
+    counts = _function.generated.cache_info()
+    return Info(counts.hits, counts.misses, counts.currsize)
+
+
+def clear() -> None:
+    """Forget the classes, the derived backwards and the counts. Existing graphs still work."""
+    _function.generated.cache_clear()
+    _plan.make_plan.cache_clear()
+    _derived.clear()
