@@ -1,6 +1,7 @@
 """Exact forward, swapped gradient: one decorator for PyTorch."""
 
 from . import estimators, ops, registry, surrogates
+from ._check import check
 from ._decorator import GradFrom, grad_from
 from ._errors import GradSwapError
 from ._identity import identity
@@ -10,6 +11,7 @@ from ._vjp import vjp
 __all__ = [
     "GradFrom",
     "GradSwapError",
+    "check",
     "estimators",
     "grad_from",
     "identity",

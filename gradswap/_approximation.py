@@ -74,10 +74,16 @@ class Approximation(Rule):
         return Link(inputs, inputs if same else [leaves[leaf] for leaf in share.tensors], pull.pull)
 
     def _record(self, call: Call, share: Share) -> Link | None:
-        leaves = self._own_leaves(call, share, self.writes or _torch.saving_is_hooked())
+        copies = self.writes or _torch.saving_is_hooked()
+        leaves = self._own_leaves(call, share, copies)
+        for leaf in () if copies else share.tensors:
+            # An activation may be changed in place later (`v -= spike(v)`). A copy that is no
+            # larger than the output costs less than the detach trick's arithmetic.
+            if leaves[leaf].grad_fn and call.outputs and leaves[leaf].numel() <= call.outputs[0].numel():
+                leaves[leaf] = leaves[leaf].clone()
         versions = _torch.versions(leaves, share.tensors)
         result = self._evaluate(call, share, leaves)
-        if not self.writes and versions != _torch.versions(leaves, share.tensors):
+        if not copies and versions != _torch.versions(leaves, share.tensors):
             raise GradSwapError(
                 f"{share.title}: the approximation wrote into an argument. Let it work out of "
                 "place, or pass defer=False, which gives it copies."
@@ -88,7 +94,7 @@ class Approximation(Rule):
         return self.carry(call, share, self.evaluate(call, share))
 
     def evaluate(self, call: Call, share: Share) -> Any:
-        return self._evaluate(call, share, self._own_leaves(call, share, True))
+        return self._evaluate(call, share, self._own_leaves(call, share, self.writes))
 
     def _evaluate(self, call: Call, share: Share, leaves: Sequence[Any]) -> Any:
         values = [*values_from(call.plan, leaves), *call.exact.defaults]

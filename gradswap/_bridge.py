@@ -14,8 +14,9 @@ from . import _sites, _torch
 from ._call import Call
 from ._errors import GradSwapError
 from ._exact import Exact
-from ._outputs import Layout
+from ._outputs import Layout, convert
 from ._plan import Share, make_plan, share_of
+from ._tree import unflatten
 
 
 class _CompileError(GradSwapError, AssertionError):
@@ -33,11 +34,10 @@ def evaluate(call: Call, like: Tensor | None) -> None:
         structure, tensors = _cross(call, None, None, call.leaves, like)
     else:
         structure, tensors = _sites.evaluate(call.exact, call.plan, call.leaves, like)
-    (tree, floating), skeleton = structure
+    tree, skeleton = structure
     remaining = iter(tensors)
-    call.finish(
-        [next(remaining) if each is ... else each for each in skeleton], Layout(tree, floating)
-    )
+    result = unflatten(tree, iter([next(remaining) if each is ... else each for each in skeleton]))
+    call.finish(*convert(result, call.leaves, call.exact.name))
 
 
 def attach(rule: Any, call: Call, share: Share) -> Sequence[Tensor]:
@@ -66,7 +66,7 @@ def _cross(
     part = None if share is None else (share.rule, share.title, share.owned)
     handle = _open(call.exact, rule, call.plan.signature, part, layout, kinds, *fixed)
     tensors = _pass(handle, like, *flowing)
-    return _outcome(handle), tensors
+    return getattr(call.exact, _outcome(handle)), tensors
 
 
 class _Crossing:
@@ -130,6 +130,10 @@ def _pass(handle: int, like: Tensor | None, *flowing: Any) -> tuple[Tensor, ...]
 
 
 @_torch.trace_time
-def _outcome(handle: int) -> Any:
-    outcome = _crossings[handle].outcome
-    return refuse(outcome) if isinstance(outcome, str) else outcome
+def _outcome(handle: int) -> str:
+    """The attribute that now holds the result's structure: Dynamo takes no types from a constant."""
+    crossing = _crossings[handle]
+    if isinstance(crossing.outcome, str):
+        refuse(crossing.outcome)
+    setattr(crossing.exact(), name := f"outcome{handle}", crossing.outcome)
+    return name

@@ -7,6 +7,8 @@ from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from ._pure_names import MAYBE_IN_PLACE
+
 UNBOUND = object()
 
 _serials = itertools.count()
@@ -39,8 +41,11 @@ class Code:
             or any(each.opname == "BINARY_OP" and "=" in each.argrepr for each in instructions)
             or any(name.endswith("_") and not name.endswith("__") for name in self.attributes)
             or any(isinstance(each, str) and each in ("out", "inplace") for each in constants)
+            or (
+                any(each is True for each in constants)
+                and not MAYBE_IN_PLACE.isdisjoint([*self.attributes, *self.globals, *code.co_freevars])
+            )
         )
-        self.mentions_true = any(each is True for each in constants)
 
 
 scan = lru_cache(maxsize=1024)(Code)

@@ -68,7 +68,7 @@ def grad_from(
     layer = _layer(rule, wrt, defer, fuse)
     options = _options(numpy, batching, executor)
 
-    def decorate(exact: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def decorate(exact: Any = None, /, *args: Any, **kwargs: Any) -> Any:
         if isinstance(exact, staticmethod | classmethod):
             return type(exact)(
                 wrap(_stack(exact.__func__, layer, options, isinstance(exact, classmethod)))

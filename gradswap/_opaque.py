@@ -73,18 +73,36 @@ class _Opaque(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.title = inputs[0].title
+        ctx.failure = _Failure(inputs[0], inputs[1:])
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> None:
-        raise no_second_derivative(ctx.title)
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        # A compiler traces this backward in advance, whether or not anyone will run it.
+        found = perform(ctx.failure, upstream)
+        return None, *[each if needed else None for each, needed in zip(found, ctx.needs_input_grad[1:], strict=True)]
 
-    jvp = backward
+    @staticmethod
+    def jvp(ctx: Any, *_: Any) -> None:
+        ctx.failure.run(())
 
     @staticmethod
     def vmap(info: Any, dims: Any, job: Job, *tensors: Tensor) -> Any:
         results, found = job.vmap(info.batch_size, dims[1:], tensors)
         return tuple(results), tuple(found)
+
+
+class _Failure(Job):
+    """The derivative of a job."""
+
+    def __init__(self, job: Job, inputs: Sequence[Tensor]) -> None:
+        self.title, self.owner = job.title, job.owner
+        self.likes = [(each.shape, each.dtype, each.device) for each in inputs]
+
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        raise no_second_derivative(self.title)
+
+    def blanks(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in self.likes]
 
 
 class _Mapped(Job):

@@ -1,5 +1,6 @@
 """Turning the exact function's result into tensors, and lining an approximation's result up with it."""
 
+import warnings
 from collections.abc import Sequence
 from functools import reduce
 from types import MethodType
@@ -126,7 +127,7 @@ def private(tensor: Tensor) -> Tensor:
 
 def line_up(result: Any, layout: Layout, shapes: Sequence[Any], title: str) -> list[Tensor | None]:
     """An approximation's counterpart of each floating output; None where it has no gradient."""
-    if layout.tree is None and is_floating(result) and result.shape == shapes[0]:
+    if layout.tree is None and is_floating(result) and _same_shape(result.shape, shapes[0]):
         return [result]
     found = align(layout.tree, result, "output", title)
     lined = [found[position] for position in layout.floating]
@@ -156,12 +157,19 @@ def line_up(result: Any, layout: Layout, shapes: Sequence[Any], title: str) -> l
 
 
 def check_shape(tensor: Tensor, shape: Any, layout: Layout, index: int, title: str) -> None:
-    if tensor.shape != shape:
+    if not _same_shape(tensor.shape, shape):
         raise GradSwapError(
             f"{title}: `{layout.path(index)}` has shape {tuple(shape)}, but the rule gives shape "
             f"{tuple(tensor.shape)}. Shapes are never broadcast: use an approximation that "
             "returns the exact function's shape."
         )
+
+
+def _same_shape(one: Any, other: Any) -> bool:
+    if is_dynamo_compiling() or not _torch.jit_tracing():
+        return one == other
+    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+        return one == other  # a check, of which the trace need not know
 
 
 def cast_like(tensor: Tensor, like: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ ATTRIBUTES = MAYBE_IN_PLACE | frozenset(
     masked_fill where
 
     gelu glu hardshrink log_softmax logsigmoid normalize one_hot prelu softmax softmin softplus
-    softshrink softsign tanhshrink layer_norm cosine_similarity mse_loss l1_loss
+    softshrink softsign tanhshrink layer_norm embedding cosine_similarity mse_loss l1_loss
 
     all amax amin any argmax argmin argsort cumprod cumsum diff kthvalue logcumsumexp logsumexp max
     mean median min norm prod sort std sum topk var vector_norm
@@ -47,7 +47,7 @@ ATTRIBUTES = MAYBE_IN_PLACE | frozenset(
 
     T mT broadcast_tensors broadcast_to cat chunk clone concat contiguous detach expand expand_as
     flatten flip gather index_select meshgrid movedim narrow permute repeat reshape reshape_as roll
-    scatter scatter_add select split squeeze stack t take_along_dim tile to transpose type_as unbind
+    scatter scatter_add select split squeeze stack t take_along_dim tile to transpose type_as unbind atleast_1d cummax cummin
     unflatten unsqueeze view view_as view_as_complex view_as_real
 
     arange as_tensor eye full full_like linspace new_full new_ones new_tensor new_zeros ones

@@ -79,7 +79,7 @@ class Pin:
     def _pin(self, value: Any, name: str | None, depth: int) -> Any:
         if type(value) is ModuleType and value.__name__ in _pure_names.MODULES:
             self.key += f"{value.__name__};"
-        elif is_immutable(value):
+        elif is_immutable(value) or value is torch.Tensor:
             self.key += f"{fingerprint(value)};"
         elif type(value) is partial:
             if value.keywords.get("inplace") or "out" in value.keywords:
@@ -107,10 +107,7 @@ class Pin:
         if code.has_side_effects:
             raise _Stateful("has side effects")
         values = free_values(function)
-        names = (*code.attributes, *values)
-        if code.writes_in_place or (
-            code.mentions_true and not _pure_names.MAYBE_IN_PLACE.isdisjoint(names)
-        ):
+        if code.writes_in_place:
             raise _Stateful("may write in place")
 
         space, own = function.__globals__, cells(function)

@@ -17,8 +17,9 @@ from ._exact import Exact
 from ._function import requested
 from ._numpy import BatchedConversion
 from ._opaque import Dims, Job, perform, staged
-from ._outputs import SINGLE, Layout, convert, precision
+from ._outputs import convert, precision
 from ._plan import Plan, Share
+from ._tree import Tree
 from ._workers import run_all
 
 
@@ -43,7 +44,7 @@ class Site(Job):
             if isinstance(item, torch.SymInt | torch.SymFloat):
                 self.examples[len(tensors)] = _torch.example_value(item)
                 dtype = torch.int64 if isinstance(item, torch.SymInt) else torch.float64
-                tensor, reader = torch.scalar_tensor(item, dtype=dtype), Tensor.item  # type: ignore[arg-type]
+                tensor, reader = torch.ones((), dtype=dtype, device="cpu") * item, Tensor.item  # type: ignore[arg-type]
             elif isinstance(item, Array):
                 tensor, reader = item.tensor, lambda tensor: tensor.numpy().copy()  # type: ignore[assignment]
             elif isinstance(item, Tensor):
@@ -77,9 +78,9 @@ def held(value: Any) -> Callable[[], Any]:
 
 
 class Evaluation(Site):
-    """The exact function's call. `structure` is its result's layout and leaves, with `...` for tensors."""
+    """The exact function's call. `structure` is its result's tree and leaves, with `...` for tensors."""
 
-    structure: tuple[tuple[Any, ...], tuple[Any, ...]] | None = None
+    structure: tuple[Tree, tuple[Any, ...]] | None = None
     like: tuple[Sequence[Any], torch.dtype, torch.device] | None = None
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -106,7 +107,7 @@ class Evaluation(Site):
             torch.tensor(each, device=device) if isinstance(each, int) else each for each in results
         ]
         structure = (
-            tuple(layout),
+            layout.tree,
             tuple(... if isinstance(each, Tensor) else each for each in results),
         )
         if self.structure not in (None, structure):
@@ -119,7 +120,7 @@ class Evaluation(Site):
 
     def blanks(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self.like is not None:
-            self.structure = tuple(SINGLE), (...,)
+            self.structure = None, (...,)
             shape, dtype, device = self.like
             return [torch.empty(shape, dtype=dtype, device=device)]
         # With no approximation to ask, call the function on made-up data at two sizes, and see
@@ -288,9 +289,9 @@ class _Attach(torch.autograd.Function):
         site: Attachment = ctx.site
         for at, tensor in zip(site.outputs, output, strict=False):
             tensors[at] = tensor
-        ctx.save_for_backward(
-            *tensors[: None if site.needs_output else site.arguments], *output[len(site.outputs) :]
-        )
+        saved = [*tensors[: None if site.needs_output else site.arguments], *output[len(site.outputs) :]]
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)  # vmap's generated rule expects both alike
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:

@@ -2,8 +2,10 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -98,6 +100,8 @@ class Swap:
             if _torch.dynamo_watches():  # after a graph break
                 return _outside_dynamo()(self, args, kwargs)
             return _transformed.run(call, self.rules)
+        if observer := _observer.get():
+            observer(self, call)
         return _eager.run(call, self.rules, values)
 
     def bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], key: Any = None) -> Call:
@@ -167,6 +171,19 @@ def load(
             "This file was stored by a newer gradswap. Upgrade gradswap to load it."
         )
     return Swap(function, tuple(Layer(*layer) for layer in layers), Options(*options), method)
+
+
+_observer: ContextVar[Callable[[Swap, Call], None] | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def observed(observer: Callable[[Swap, Call], None]) -> Iterator[None]:
+    """Show the observer each plain call before it runs."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 class _Unstored:

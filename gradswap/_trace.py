@@ -17,6 +17,9 @@ from ._numpy import ConversionWatch
 
 aten = torch.ops.aten
 
+# These give the same data back, or read nothing but shapes and dtypes.
+_UNRECORDED = ("detach", "alias", "promote_types", "result_type", "is_same_size")
+
 
 class Meta(NamedTuple):
     shape: torch.Size
@@ -69,7 +72,7 @@ class _Recorder(_torch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not self.sound or func in (aten.detach.default, aten.alias.default):
+        if not self.sound or func.__name__.partition(".")[0] in _UNRECORDED:
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default:  # torch.tensor(...) of constants
             self._note(args[0], self.graph.call_function(aten.clone.default, (args[0].clone(),)))

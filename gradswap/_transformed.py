@@ -32,15 +32,17 @@ def trace(
     # constants such as the plan do not survive a break.
     try:
         leaves, signature = describe(values, keywords, exact.spec.method)
-        return run(Call(exact, _plan(exact.spec, signature), leaves), rules)
+        # Dynamo cannot take a type from a constant, so the signature stays the one built here.
+        plan = Plan(signature, *_plan(exact.spec, signature))
+        return run(Call(exact, plan, leaves), rules)
     except GradSwapError as error:
         _bridge.refuse(error.args[0])
 
 
 @_torch.trace_time
-def _plan(spec: Spec, signature: Signature) -> Plan:
+def _plan(spec: Spec, signature: Signature) -> tuple[Any, ...]:
     try:
-        return make_plan(spec, signature)
+        return make_plan(spec, signature)[1:]
     except GradSwapError as error:
         _bridge.refuse(str(error))
 

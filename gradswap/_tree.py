@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -17,11 +18,12 @@ from ._errors import GradSwapError
 Tree = tuple[type, tuple[Any, ...], tuple[Any, ...], Any] | None
 
 MAX_DEPTH = 100
+_NEVER_CONTAINERS = (Tensor, nn.Module, np.ndarray, int, float, str, type(None))
 
 
 def entries(value: Any) -> dict[Any, Any] | None:
     """A container's items by index, key or field name; None for anything else."""
-    if isinstance(value, Tensor | nn.Module):
+    if isinstance(value, _NEVER_CONTAINERS):
         return None
     if isinstance(value, dict):
         return value

@@ -30,9 +30,7 @@ class Estimator(BackwardRule):
     def gradients(self, request: Request) -> Sequence[Tensor]:
         leaves = request.leaves
         estimates = {}
-        if any(leaves[leaf].numel() for leaf in request.wanted) and any(
-            each.any() for each in request.upstream
-        ):
+        if any(leaves[leaf].numel() for leaf in request.wanted) and any(not each.is_meta and each.any() for each in request.upstream):
             with closing(Prober(request, self.max_calls, self.widens())) as prober:
                 estimates = {
                     leaf: prober.as_gradient(leaf, each)

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from .._errors import GradSwapError, listing
-from ._prober import Prober
+from ._prober import Points, Prober
 
 MAX_CALIBRATION_CALLS = 12
 
 # Uneven, so that a staircase cannot pass for a line. The weights cancel every parabola.
 _STOPS = (0.0, 0.71, 1.37, 2.0)
 _THIRD_DIFFERENCE = [1 / math.prod(t - other for other in _STOPS if other != t) for t in _STOPS]
-_USABLE = 0.1  # the roughest slope that is still returned
+# The roughest slope that is still returned. Among many outputs a few may sit on a kink; among
+# few, noise may look smooth by chance.
+_USABLE, _USABLE_FOR_FEW = 0.1, 0.02
 
 
 class Box(NamedTuple):
@@ -48,15 +50,13 @@ class Calibration:
         self.boxes = {leaf: box.keeping_sign() for leaf, box in boxes.items()}
         self.names = listing(map(prober.path, boxes))
         generator = torch.Generator().manual_seed(0)  # the user's RNG stays as it is
-        self.directions = {
-            leaf: 2
-            * torch.rand(box.point.shape, generator=generator, dtype=torch.float64, device="cpu")
-            - 1
-            for leaf, box in boxes.items()
-        }
+        self.given, self.directions = boxes, {}
+        for leaf, box in boxes.items():
+            noise = torch.rand(box.point.shape, generator=generator, device="cpu").double() - 0.5
+            self.directions[leaf] = (0.5 + noise.abs()).copysign(noise)
 
     def steps(self) -> dict[int, Tensor]:
-        if self._changes(self._steps(0, 1), [0.0]).any():
+        if self._changes({leaf: box.point[None] for leaf, box in self.boxes.items()}, True).any():
             raise self._refusal("gives different results for the same arguments")
         eps = max(torch.finfo(self.prober.precision(leaf)).eps for leaf in self.boxes)
         single = torch.finfo(torch.float32).eps
@@ -74,9 +74,10 @@ class Calibration:
             if min(trial.roughness for trial in trials) > 30 * eps ** (1 - self.power):
                 trials.append(self._trial(*candidate))
         best = min(trials, key=lambda trial: trial.roughness)
-        if best.roughness <= _USABLE:
+        few = sum(int(each.count_nonzero()) for each in self.prober.upstream) < 4
+        if best.roughness <= (_USABLE_FOR_FEW if few else _USABLE):
             return best.steps
-        if default.slope == 0 and not self._is_staircase(default.steps):
+        if default.slope == 0 and not self._is_staircase():
             return default.steps
         if (
             0 < default.slope < 0.1 * trials[-1].slope < math.inf
@@ -93,32 +94,38 @@ class Calibration:
 
     def _trial(self, ratio: float, floor: float, strict: bool = False) -> _Trial:
         steps = self._steps(ratio, floor)
-        changes = self._changes(steps, list(_STOPS[1:]), strict)
+        changes = self._changes(self._along(steps), strict)
         change = float(changes.norm(dim=1).max())
         error = float((changes.new_tensor(_THIRD_DIFFERENCE[1:]) @ changes).norm())
         usable = change > 0 and math.isfinite(error)
         return _Trial(error / change if usable else math.inf, change / ratio, steps)
 
-    def _is_staircase(self, fine: dict[int, Tensor]) -> bool:
+    def _is_staircase(self) -> bool:
         """Whether a function that is flat here is flat again where its value has changed."""
-        scale = max(float((fine[leaf] / step).max()) for leaf, step in self._steps(1, 1).items())
-        for distance in (0.1, 0.5, 2.0):
-            there = self._changes(self._steps(1, 1), [distance], strict=False)
+        for distance in (0.1, -2.5, 2.5):
+            points = {}
+            for leaf, box in self.given.items():
+                shift = self._steps(distance, 1)[leaf] * self.directions[leaf]
+                point = (box.point + shift).clamp(box.low, box.high)
+                points[leaf] = torch.stack([point, point.lerp(box.point, 0.01)])
+            there = self._changes({leaf: each[:1] for leaf, each in points.items()}, False)
             if there.any():
-                return torch.equal(
-                    there, self._changes(self._steps(1, 1), [distance * (1 - scale) - scale], False)
-                )
+                return torch.equal(there, self._changes({leaf: each[1:] for leaf, each in points.items()}, False))
         return False
 
-    def _changes(self, steps: dict[int, Tensor], stops: list[float], strict: bool = True) -> Tensor:
-        """For each stop along the direction, the change of every output that has a gradient."""
+    def _along(self, steps: dict[int, Tensor]) -> Points:
+        """The stops along the direction, turned around where it would leave the box."""
         points = {}
         for leaf, box in self.boxes.items():
-            direction = self.directions[leaf]
-            step = box.fitting(steps[leaf]) * (0.5 + 0.5 * direction.abs())
-            fits_up, fits_down = box.point + 2 * step < box.high, box.point - 2 * step > box.low
-            step = torch.where(fits_up & ((direction > 0) | ~fits_down), step, -step)
-            points[leaf] = torch.stack([box.point + stop * step for stop in stops])
+            step = box.fitting(steps[leaf]) * self.directions[leaf]
+            end = box.point + 2 * step
+            step = torch.where((end > box.low) & (end < box.high), step, -step)
+            points[leaf] = torch.stack([box.point + stop * step for stop in _STOPS[1:]])
+        return points
+
+    def _changes(self, points: Points, strict: bool) -> Tensor:
+        """For each point, the change of every output that has a gradient."""
+        count = len(next(iter(points.values())))
         try:
             values = self.prober.evaluate(
                 points, lambda _: f"{self.names} to choose a step", strict
@@ -127,14 +134,14 @@ class Calibration:
             if strict:
                 raise
             # A step that we only tried has left the function's domain.
-            return torch.full((len(stops), 1), math.nan, dtype=torch.float64, device="cpu")
+            return torch.full((count, 1), math.nan, dtype=torch.float64, device="cpu")
         changes = [
             torch.where(upstream == 0, 0, value - base)
             for value, base, upstream in zip(values, self.base, self.prober.upstream, strict=True)
         ]
         return torch.cat(
             [
-                (torch.view_as_real(c) if c.is_complex() else c).reshape(len(stops), -1)
+                (torch.view_as_real(c) if c.is_complex() else c).reshape(count, -1)
                 for c in changes
             ],
             1,

@@ -21,8 +21,8 @@ class finite_difference(Estimator):
 
     >>> import numpy as np, torch, gradswap
     >>> log = gradswap.grad_from(finite_difference())(np.log)
-    >>> torch.func.grad(log)(torch.tensor(0.001))
-    tensor(1000.0000)
+    >>> torch.func.grad(log)(torch.tensor(0.25))
+    tensor(4.)
 
     The error is of order h^2 at two calls per coordinate, and of order h at one call with
     `method="forward"` or `"backward"`. With no `step`, h follows each value's scale and the

@@ -1,0 +1,29 @@
+"""Ready-made operations: exact values with a useful gradient.
+
+To change an operation's approximation, decorate it again. The outer rule wins:
+
+>>> import torch, gradswap
+>>> spike = gradswap.grad_from(gradswap.surrogates.triangle())(heaviside)
+>>> torch.func.grad(spike)(torch.tensor(0.25))
+tensor(0.7500)
+"""
+
+from ._crop import crop
+from ._order import argmax_onehot, rank, sort, topk_mask
+from ._quantize import fake_quantize, vector_quantize
+from ._steps import ceil, floor, heaviside, round, sign
+
+__all__ = [
+    "argmax_onehot",
+    "ceil",
+    "crop",
+    "fake_quantize",
+    "floor",
+    "heaviside",
+    "rank",
+    "round",
+    "sign",
+    "sort",
+    "topk_mask",
+    "vector_quantize",
+]

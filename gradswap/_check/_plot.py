@@ -1,0 +1,102 @@
+"""The picture of a gradient along one element."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._approximation import Approximation
+from .._errors import GradSwapError, listing
+from .._outputs import line_up
+from ._agreement import respond
+from ._subject import Subject, Target, flat
+
+_POINTS = 121
+
+
+def plot(subject: Subject, name: str) -> Any:
+    try:
+        from matplotlib import pyplot
+    except ImportError as error:
+        raise GradSwapError("Plots need matplotlib. Run: pip install 'gradswap[plot]'") from error
+    targets = {target.name: target for target in subject.targets}
+    if name not in targets:
+        raise GradSwapError(f"There is no `{name}` to plot. Choose among {listing(targets)}.")
+    with subject.undisturbed():
+        index, output, curves = _slice(subject, targets[name])
+    positions, exact, approximate, slope = curves.T
+
+    figure, (top, bottom) = pyplot.subplots(
+        2, sharex=True, figsize=(6.4, 4.8), layout="constrained"
+    )
+    top.plot(positions, exact, color="black", label="exact (forward)")
+    if approximate.isfinite().any():
+        top.plot(positions, approximate, color="tab:blue", linestyle="--", label="approximation")
+    bottom.plot(positions, slope, color="tab:orange", label="gradient (backward)")
+    bottom.axhline(0, color="0.8", linewidth=0.8, zorder=0)
+    top.set_title(subject.name, parse_math=False)
+    top.set_ylabel(f"output element {output}")
+    bottom.set_xlabel(targets[name].element(index), parse_math=False)
+    bottom.set_ylabel("slope")
+    top.legend()
+    bottom.legend()
+    return figure
+
+
+def _slice(subject: Subject, target: Target) -> tuple[int, int, Tensor]:
+    """A central element that moves the value, the output that it moves most, and the curves."""
+    point = flat(target.tensor)
+    finite = point[point.isfinite()]
+    central = (point - finite.median()).abs().argsort(stable=True)[:8].tolist()
+    response = next(filter(None, (respond(subject, target, index) for index in central)), None)
+    index, output = (
+        (response.index, int(response.near.abs().argmax())) if response else (central[0], 0)
+    )
+    centre = float(point[index].nan_to_num(0, 0, 0))
+    radius = (
+        max(float((finite - centre).abs().max()), 3 * response.step if response else 0)
+        if len(finite) > 1
+        else 0
+    )
+    radius = radius or max(abs(centre) * 0.9, 3 * response.step if response else 1)
+    upstream = (torch.arange(len(subject.base)) == output).double()[None]
+    rule = target.rule
+
+    rows = []
+    for position in torch.linspace(
+        centre - radius, centre + radius, _POINTS, dtype=torch.float64
+    ).tolist():
+        point[index] = position
+        exact, approximate, slope = (
+            float(subject.value(target, point)[output]),
+            torch.nan,
+            torch.nan,
+        )
+        if exact == exact:
+            with subject.moved(target, point), subject.watching():
+                try:
+                    gradient = subject.gradients(target, upstream)
+                    slope = 0.0 if gradient is None else float(gradient[0, index])
+                except (
+                    GradSwapError
+                ):  # a refusal is a gap in the curve; the report gives its reason
+                    pass
+                if isinstance(rule, Approximation):
+                    approximate = _approximate(subject, rule, output)
+        rows.append([position, exact, approximate, slope])
+    return index, output, torch.tensor(rows, dtype=torch.float64)
+
+
+def _approximate(subject: Subject, rule: Approximation, output: int) -> float:
+    swap, call = subject.calls[0]
+    share = next(share for share in call.plan.shares if swap.rules[share.rule] is rule)
+    lined = line_up(
+        rule.evaluate(call, share), call.layout, [each.shape for each in call.outputs], share.title
+    )
+    values = torch.cat(
+        [
+            flat(out * torch.nan if each is None else each)
+            for each, out in zip(lined, call.outputs, strict=True)
+        ]
+    )
+    return float(values[output]) if len(values) == len(subject.base) else torch.nan

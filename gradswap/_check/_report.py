@@ -1,0 +1,82 @@
+"""What `check` returns."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ._subject import Subject
+
+
+@dataclass
+class Finding:
+    """The verdict on one argument or parameter. A figure is None where it does not apply."""
+
+    name: str
+    arrives: bool = False
+    zero: float | None = None  # share of the elements
+    not_finite: float | None = None
+    agreement: float | None = None  # cosine with the smoothed exact function's gradient
+    descent: float | None = None  # share of an exact loss that one step removes
+    error: float | None = None  # of a written gradient, relative, at `worst`
+    worst: str | None = None
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __str__(self) -> str:
+        facts = ["gradient arrives" if self.arrives else "no gradient"]
+        if self.arrives:
+            facts += [f"{self.zero:.0%} zero", f"{self.not_finite:.0%} not finite"]
+        if self.agreement is not None:
+            facts.append(f"agreement {self.agreement:+.2f}")
+            facts.append(f"a step lowers the exact loss by {self.descent:.0%}")
+        if self.error is not None:
+            facts.append(
+                f"error {self.error:.1e} against finite differences, worst at {self.worst}"
+            )
+        remarks = [f"problem: {each}" for each in self.problems] + [
+            f"note: {each}" for each in self.notes
+        ]
+        return "\n    ".join(
+            [f"  {self.name}: {'ok' if self.ok else 'NOT OK'}; {', '.join(facts)}", *remarks]
+        )
+
+
+class Report:
+    """`findings` has one entry for each argument and captured parameter, by name."""
+
+    def __init__(
+        self, subject: Subject, routes: list[str], problems: list[str], findings: list[Finding]
+    ) -> None:
+        self._subject, self.routes, self.problems = subject, routes, problems
+        self.findings = {finding.name: finding for finding in findings}
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems and all(finding.ok for finding in self.findings.values())
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            [
+                f"{self._subject.name}: {'ok' if self.ok else 'NOT OK'}",
+                *[f"  route: {route}" for route in self.routes],
+                *[f"  problem: {problem}" for problem in self.problems],
+                *map(str, self.findings.values()),
+            ]
+        )
+
+    def plot(self, name: str | None = None) -> Any:
+        """A matplotlib figure of the exact function, the approximation and the gradient.
+
+        One element of the argument `name` moves, by default of the first that is not ok.
+        """
+        from ._plot import plot
+
+        return plot(
+            self._subject, name or min(self.findings.values(), key=lambda each: each.ok).name
+        )

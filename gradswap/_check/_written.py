@@ -1,0 +1,58 @@
+"""Compares a written gradient with finite differences."""
+
+import torch
+from torch import Tensor
+
+from ._report import Finding
+from ._subject import Subject, Target, flat
+
+_ELEMENTS, _DIRECTIONS = 200, 4
+
+
+def judge_written(
+    subject: Subject, target: Target, upstreams: Tensor, sketch: Tensor, finding: Finding
+) -> bool:
+    """False where differences say nothing: in half precision, or for a function made of steps."""
+    eps = max(torch.finfo(tensor.dtype).eps for tensor in (target.tensor, *subject.outputs))
+    if eps > 1e-6:
+        return False
+    point = flat(target.tensor)
+    sizes = point.abs().nan_to_num(1, 1)
+    steps = eps ** (1 / 3) * sizes.clamp(min=0.1 * float(sizes.median()) or 0.1)
+    chosen = torch.randperm(target.size, generator=subject.generator)[:_ELEMENTS].tolist()
+    # Too many elements to try each: a few random directions cover the rest.
+    probes: list[int | None] = [*chosen, *[None] * _DIRECTIONS * (target.size > _ELEMENTS)]
+
+    claimed, measured, doubt = [], [], []
+    for index in probes:
+        if index is None:
+            direction = steps * torch.randn(len(point), generator=subject.generator).sign()
+        else:
+            direction = steps * (torch.arange(len(point)) == index)
+        length = 2 * direction.norm()
+        near, far = (subject.change(target, size * direction) / (size * length) for size in (1, 2))
+        rounding = eps * (subject.base.nan_to_num(0, 0, 0) * (near != 0)).norm() / length
+        claimed.append(sketch @ direction * 2 / length)
+        measured.append(upstreams @ ((4 * near - far) / 3))
+        doubt.append(2 * (near - far).norm() + 4 * rounding)
+    found, truth, slack = torch.stack(claimed), torch.stack(measured), torch.stack(doubt)
+    usable = truth.isfinite().all(1)
+    norms = truth.nan_to_num(0).square().mean(1).sqrt()
+    if not (usable & (norms > slack)).any():
+        return False
+
+    misses = (found - truth).square().mean(1).sqrt()
+    scale = norms.clamp(min=float(norms[usable].max()) * eps ** (1 / 3))
+    errors = (misses / scale).where(usable, 0)
+    excess = ((misses - slack) / scale).where(usable, -torch.inf)
+    worst = int(excess.argmax() if excess.max() > 0 else errors.where(slack < norms, 0).argmax())
+    index = probes[worst]
+    finding.error, finding.worst = (
+        float(errors[worst]),
+        "a random direction" if index is None else target.element(index),
+    )
+    if excess[worst] > (1e-4 if eps < 1e-10 else 5e-3):
+        finding.problems.append(
+            f"the written gradient is {finding.error:.2%} off at `{finding.worst}`"
+        )
+    return True

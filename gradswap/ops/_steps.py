@@ -1,0 +1,38 @@
+"""Elementwise steps."""
+
+import torch
+from torch import Tensor
+
+from .. import surrogates
+from .._decorator import grad_from
+from .._identity import identity
+
+
+@grad_from(identity, batching="elementwise")
+def round(x: Tensor) -> Tensor:
+    """The nearest integer, ties to even. The gradient passes straight through."""
+    return torch.round(x)
+
+
+@grad_from(identity, batching="elementwise")
+def floor(x: Tensor) -> Tensor:
+    """The gradient passes straight through."""
+    return torch.floor(x)
+
+
+@grad_from(identity, batching="elementwise")
+def ceil(x: Tensor) -> Tensor:
+    """The gradient passes straight through."""
+    return torch.ceil(x)
+
+
+@grad_from(surrogates.clipped_identity(), batching="elementwise")
+def sign(x: Tensor) -> Tensor:
+    """-1, 0 or 1. The gradient passes through from -1 to 1, and is zero outside."""
+    return torch.sign(x)
+
+
+@grad_from(surrogates.atan(), batching="elementwise")
+def heaviside(x: Tensor) -> Tensor:
+    """1 where x >= 0, else 0, with the gradient of `surrogates.atan`. It takes that one's `alpha=`."""
+    return (x >= 0).to(x.dtype)

@@ -1,0 +1,237 @@
+"""The shipped operations and surrogates."""
+
+import math
+import pickle
+from functools import partial
+
+import pytest
+import scipy.stats
+import torch
+import torch.nn.functional as F
+from helpers import derived_count, expect, gradients, leaf, same_bits, uneven
+from torch import nn
+from torch.testing import assert_close
+
+from gradswap import GradFrom, GradSwapError, check, grad_from, ops, surrogates
+
+CODES = torch.randn(6, 4, generator=torch.Generator().manual_seed(1))
+IMAGES = F.avg_pool2d(torch.randn(3, 2, 14, 15, generator=torch.Generator().manual_seed(1)), 3, 1)
+
+
+def quantize_vectors(x, rotation=False):
+    return ops.vector_quantize(x, CODES.to(x.dtype), rotation=rotation)[0]
+
+
+def crop_at(x):
+    return ops.crop(IMAGES[: len(x)].to(x.dtype), x[:, :2] + 4, (3, 4))
+
+
+def nearest(x):
+    return CODES.to(x.dtype)[torch.cdist(x.float(), CODES.to(x.dtype).float()).argmin(-1)]
+
+
+def rotated(x):
+    q = nearest(x.detach())
+    u, v = F.normalize(x.detach()), F.normalize(q)
+    w = F.normalize(u + v)
+    matrix = torch.eye(4) - 2 * w[:, :, None] * w[:, None] + 2 * v[:, :, None] * u[:, None]
+    return (q.norm(dim=1) / x.detach().norm(dim=1))[:, None] * (matrix @ x[..., None])[..., 0]
+
+
+def soft_topk(x):
+    cut = x.detach().topk(3).values[:, 1:].mean(1, keepdim=True)
+    slope = torch.sigmoid(x.detach() - cut) * torch.sigmoid(cut - x.detach())
+    return slope * (x - (slope * x).sum(1, keepdim=True) / slope.sum(1, keepdim=True))
+
+
+def sliced(x):
+    corners = (x[:, :2] + 4).round().long().tolist()
+    return torch.stack([image[:, top : top + 3, left : left + 4] for image, (top, left) in zip(IMAGES.to(x.dtype), corners, strict=True)])
+
+
+def blended(x):
+    windows = []
+    for image, corner in zip(IMAGES, x[:, :2] + 4, strict=True):
+        (top, left), (a, b) = corner.floor().long().tolist(), corner.frac()
+        rows = image[:, top : top + 3] * (1 - a) + image[:, top + 1 : top + 4] * a
+        windows.append(rows[..., left : left + 4] * (1 - b) + rows[..., left + 1 : left + 5] * b)
+    return torch.stack(windows)
+
+
+# name -> the operation, its value, and a function with its gradient
+OPERATIONS = {
+    "round": (ops.round, torch.round, lambda x: x),
+    "floor": (ops.floor, torch.floor, lambda x: x),
+    "ceil": (ops.ceil, torch.ceil, lambda x: x),
+    "sign": (ops.sign, torch.sign, F.hardtanh),
+    "heaviside": (ops.heaviside, lambda x: torch.heaviside(x, x.new_ones(())), lambda x: torch.atan(math.pi * x) / math.pi),
+    "fake_quantize": (
+        partial(ops.fake_quantize, scale=0.3, zero_point=1, qmin=-4, qmax=3),
+        lambda x: (((x.double() / 0.3).round().clamp(-5, 2) + 0).to(torch.promote_types(x.dtype, torch.float32)) * 0.3).to(x.dtype),
+        lambda x: x.clamp(-1.5, 0.6),
+    ),
+    "argmax_onehot": (ops.argmax_onehot, lambda x: F.one_hot(x.argmax(-1), 4).to(x.dtype), lambda x: x.softmax(-1)),
+    "topk_mask": (partial(ops.topk_mask, k=2), lambda x: (x > x.median(-1, keepdim=True).values).to(x.dtype), soft_topk),
+    "sort": (ops.sort, lambda x: x.sort().values, lambda x: ((-(x.sort().values[..., None] - x[:, None]).abs()).softmax(-1) * x[:, None]).sum(-1)),
+    "rank": (
+        ops.rank,
+        lambda x: torch.tensor(scipy.stats.rankdata(x.double(), axis=-1), dtype=torch.promote_types(x.dtype, torch.float32)),
+        lambda x: (x[..., None] - x[:, None]).sigmoid().sum(-1),
+    ),
+    "vector_quantize": (quantize_vectors, nearest, lambda x: x),
+    "rotation": (partial(quantize_vectors, rotation=True), nearest, rotated),
+    "crop": (crop_at, sliced, blended),
+}
+
+
+@pytest.mark.parametrize("name", OPERATIONS)
+class TestContract:
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+    def test_value_and_gradient(self, name, dtype, hot):
+        operation, value, soft = OPERATIONS[name]
+        x = torch.randn(4, 3).to(dtype).T.requires_grad_()
+        wide = x.detach().float().requires_grad_()
+        tolerance = 1e-5 if dtype.itemsize > 2 else 0.06
+        for _ in range(2):
+            same_bits(y := operation(x), value(x.detach()))
+            assert_close(gradients(y, x)[0].float(), gradients(soft(wide), wide)[0], rtol=tolerance, atol=tolerance)
+        assert derived_count() or name in ("round", "floor", "ceil", "vector_quantize")
+
+    @pytest.mark.parametrize("shape", [(), (0, 4), (3, 0)])
+    def test_empty_and_zero_dimensional(self, name, shape):
+        x, operation = torch.ones(shape, requires_grad=True), OPERATIONS[name][0]
+        if name == "topk_mask":
+            operation = partial(ops.topk_mask, k=min(x.numel(), 1))
+        if name in ("vector_quantize", "rotation", "crop") and shape != (0, 4):
+            with pytest.raises(GradSwapError, match="needs"):
+                ops.crop(IMAGES, x, 2) if name == "crop" else operation(x)
+            return
+        (gradient,) = gradients(y := operation(x), x)
+        assert y.shape[:1] == shape[:1] and gradient.isfinite().all()
+
+    @pytest.mark.parametrize(
+        "transform",
+        [
+            lambda f: pickle.loads(pickle.dumps(f)),
+            lambda f: lambda x: torch.vmap(f)(torch.stack([-x, x]))[1],
+            lambda f: torch.compile(lambda x: f(x * 1), fullgraph=True, backend="aot_eager"),
+            lambda f: torch.compile(lambda x: f(x * 1), fullgraph=True, backend="aot_eager", dynamic=True),
+        ],
+        ids=["pickle", "vmap", "compile", "dynamic"],
+    )
+    def test_transforms(self, name, transform):
+        torch.compiler.reset()
+        operation, x = OPERATIONS[name][0], torch.randn(3, 4, requires_grad=True)
+        same_bits(y := transform(operation)(x), operation(x))
+        assert_close(gradients(y, x), gradients(operation(x), x))
+
+    @pytest.mark.parametrize("seed", range(3))
+    def test_check_approves(self, name, seed):
+        torch.manual_seed(seed)
+        report = check(OPERATIONS[name][0], torch.randn(3, 4))
+        assert report.ok, report
+
+
+@pytest.mark.parametrize("name", ["argmax_onehot", "topk_mask", "sort", "rank"])
+def test_ties_masks_and_dims(name):
+    operation = OPERATIONS[name][0]
+    x = leaf([[1, 1, 1, 1], [2, -math.inf, 2, 0], [-math.inf, 0, -math.inf, -math.inf], [-math.inf] * 4])
+    y = operation(x, temperature=0.01)
+    assert gradients(y, x)[0].isfinite().all() and not y.isnan().any()
+    if name in ("argmax_onehot", "topk_mask"):
+        assert (y.sum(1) == 1 + (name == "topk_mask")).all()
+    if name == "rank":
+        expect(y[:2], [[2.5] * 4, [3.5, 1, 3.5, 2]])
+    x = torch.randn(4, 4, requires_grad=True)
+    assert_close(gradients(operation(x.T, dim=0).T, x), gradients(operation(x), x))
+
+
+def test_descending():
+    x = torch.randn(5, requires_grad=True)
+    for found, expected in [(ops.sort(x, descending=True), ops.sort(x).flip(0)), (ops.rank(x, descending=True), 6 - ops.rank(x))]:
+        assert_close((found, *gradients(found, x)), (expected, *gradients(expected, x)))
+
+
+class TestFakeQuantize:
+    @pytest.mark.parametrize("scale", [0.1, 0.3, 0.007])
+    def test_values_equal_torchs(self, scale):
+        x = torch.cat([torch.randn(5000) * 20 * scale, (torch.arange(-40, 40) + 0.5) * scale])
+        same_bits(ops.fake_quantize(x, scale, 3, qmin=-32, qmax=31), torch.fake_quantize_per_tensor_affine(x, scale, 3, -32, 31))
+        x, scales, zeros = x.reshape(4, -1), torch.arange(1, 5) * scale, torch.arange(4, dtype=torch.int32)
+        same_bits(ops.fake_quantize(x, scales, zeros, qmin=0, qmax=15, axis=0), torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, 0, 15))
+
+    @pytest.mark.parametrize("scaled", [False, True])
+    def test_gradients_equal_torchs_learnable_operator(self, scaled):
+        scale, zero = leaf([0.1, 0.2]), leaf([1.0, 0.0])
+        x = torch.cat([torch.rand(2, 50) - 0.5, torch.tensor([[9.0, -9.0]] * 2)], 1).requires_grad_()
+        found = gradients(ops.fake_quantize(x, scale, zero, qmin=-8, qmax=7, axis=0, scale_gradient=scaled), x, scale, zero)
+        expected = gradients(torch._fake_quantize_learnable_per_channel_affine(x, scale, zero, 0, -8, 7, 1.0), x, scale, zero)
+        assert_close(found, (expected[0], expected[1] / (52 * 7) ** (scaled / 2), expected[2]))
+
+    def test_closed_range_and_infinities(self):
+        x, scale = leaf([-math.inf, -1.0, 0.5, 0.6, math.inf]), leaf(0.5)
+        ops.fake_quantize(x, scale, qmin=-2, qmax=1).sum().backward()
+        assert x.grad.tolist() == [0, 1, 1, 0, 0] and scale.grad == 0
+
+    @pytest.mark.parametrize("qmax", [3, 127])
+    @pytest.mark.parametrize("scale", [[0.3], [[0.2], [0.4], [0.1]]])
+    def test_check_approves_a_learned_scale(self, qmax, scale):
+        report = check(ops.fake_quantize, torch.randn(3, 40), torch.tensor(scale), qmin=-qmax, qmax=qmax)
+        assert report.ok, report
+
+
+def test_codes_and_images_get_their_own_gradient():
+    codes, x = CODES.clone().requires_grad_(), torch.zeros(2, 4, requires_grad=True)
+    y, indices = ops.vector_quantize(x, codes, rotation=True)
+    assert_close(gradients(y, x, codes), (uneven(y), *gradients(codes[indices], codes)))
+    images = IMAGES[:1].clone().requires_grad_()
+    assert_close(gradients(ops.crop(images, leaf([[-5.0, 1.2]]), 2), images), gradients(images[..., :2, 1:3], images))
+
+
+@pytest.mark.parametrize(
+    "misuse",
+    [
+        lambda: ops.topk_mask(torch.ones(2), 3),
+        lambda: ops.fake_quantize(torch.ones(2), 0.0, qmin=0, qmax=1),
+        lambda: ops.fake_quantize(torch.ones(2), torch.ones(2, 1), qmin=0, qmax=1),
+        lambda: ops.fake_quantize(torch.ones(2, 3), torch.ones(2), qmin=0, qmax=1),
+        lambda: ops.crop(IMAGES, torch.ones(3, 2), 99),
+        lambda: surrogates.atan(-1),
+        lambda: surrogates.clipped_identity(1, 1),
+    ],
+)
+def test_misuse(misuse):
+    with pytest.raises(GradSwapError):
+        misuse()
+
+
+SLOPES = {
+    surrogates.atan: lambda x, a=2: a / 2 / (1 + (math.pi * a * x / 2) ** 2),
+    surrogates.sigmoid: lambda x, a=4: a * torch.sigmoid(a * x) * torch.sigmoid(-a * x),
+    surrogates.fast_sigmoid: lambda x, a=25: 1 / (1 + a * x.abs()) ** 2,
+    surrogates.triangle: lambda x, a=1: (a - a * a * x.abs()).clamp(min=0),
+}
+
+
+@pytest.mark.parametrize("factory", SLOPES)
+class TestSurrogates:
+    @pytest.mark.parametrize("slope", [(), (3.0,), (torch.tensor(3.0),)])
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+    def test_slopes_without_overflow(self, factory, slope, dtype):
+        x = leaf([-math.inf, -6e4, -5, -1, -0.2, -0.0, 0, 0.1, 1, 300, math.inf], dtype)
+        spike = pickle.loads(pickle.dumps(grad_from(factory(*slope))(ops.heaviside)))
+        expected = (uneven(x) * SLOPES[factory](x.detach().double(), *slope)).to(dtype)
+        assert_close(gradients(spike(x), x)[0], expected, rtol=1e-5 if dtype is torch.float32 else 1e-2, atol=1e-3 if dtype is torch.float16 else 1e-7)
+
+    def test_learnable_slope(self, factory):
+        spike, x = GradFrom(ops.heaviside, factory(nn.Parameter(torch.tensor(2.0)))), torch.tensor([0.1, -math.inf])
+        (slope,) = spike.parameters()
+        spike(x).sum().backward()
+        difference = (factory(2.001)(x.double()) - factory(1.999)(x.double())).sum() / 0.002
+        assert_close(slope.grad, difference.float(), rtol=1e-4, atol=1e-5)
+
+
+def test_clipped_identity_includes_its_bounds():
+    x = leaf([-1.0, 0, 1, 2])
+    ops.sign(x).sum().backward()
+    expect(x.grad, [1, 1, 1, 0])
