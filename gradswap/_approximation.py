@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from . import _autocast, _torch
-from ._call import Call, Carrier, Link, Rule, link_to
+from . import _autocast
+from ._call import Call, Carrier, Link, Rule, link_directly, link_to
 from ._deferred import Deferred, Promised
 from ._errors import GradSwapError, name_of
 from ._outputs import SINGLE, cast_like, is_live, line_up, module_parameters, zero_carrier
@@ -16,6 +16,7 @@ from ._parameters import call_with, read_signature, required_in, takes_one_tenso
 from ._plan import Share, values_from
 from ._purity import Pin
 from ._state import may_write
+from ._torch import any_autocast, saved_tensor_hooks, versions
 
 
 class Approximation(Rule):
@@ -27,7 +28,7 @@ class Approximation(Rule):
         self.name = name_of(function)
         self.parameters = read_signature(function)[0]
         self.unary = self.parameters is None and takes_one_tensor(function)
-        self.writes = defer is False or may_write(function)
+        self.writes = may_write(function)
         self._pin = Pin(function)
         self._last: Deferred | None = None
 
@@ -49,46 +50,57 @@ class Approximation(Rule):
         return self._pin.reason and f"the approximation {self._pin.reason}"
 
     def link(self, call: Call, share: Share) -> Link | None:
-        if self.why_recorded(share.mutable):
-            promised = Promised.link(self.function, call, share) if self.defer else None
+        if not self._pin.is_current():
+            self._pin = Pin(self.function)
+        pin, leaves = self._pin, call.leaves
+        if pin.reason or share.mutable or self.defer is False:
+            promised = self.defer and Promised.link(self.function, call, share)
             return promised or self._record(call, share)
-        leaves = call.leaves
-        inputs = [leaves[leaf] for leaf in share.owned]
-        for tensor in inputs:
-            if tensor.requires_grad:
-                break
-        else:
+        inputs, live = [], False
+        for leaf in share.owned:
+            inputs.append(tensor := leaves[leaf])
+            live = live or tensor.requires_grad
+        if not live:
             return None
-        pull, pin, autocast = self._last, self._pin, _autocast.current()
+        deferred = self._last
         if (
-            pull is None
-            or pull.pin is not pin
-            or pull.share is not share
-            or pull.autocast != autocast
-            or call.layout is not SINGLE
-            or share.others
+            deferred is None
+            or deferred.pin is not pin
+            or deferred.share is not share
+            or deferred.layout is not call.layout
+            or ((deferred.autocast or any_autocast()) and deferred.autocast != _autocast.current())
+            or (share.others and not deferred.has_constants(leaves))
         ):
-            pull = Deferred(pin, call, share, autocast, self.fuse)
-            self._last = pull if call.layout is SINGLE else None
-        same = share.owned == share.tensors
-        return Link(inputs, inputs if same else [leaves[leaf] for leaf in share.tensors], pull.pull)
+            self._last = deferred = Deferred(pin, call, share, self.fuse)
+        elif call.layout is SINGLE and not deferred.autocast:
+            call.repeats = deferred.pull, deferred.serves
+        saved = (
+            inputs
+            if share.owned == share.tensors
+            else [leaves[leaf] for leaf in share.tensors]
+        )
+        return inputs, saved, deferred.pull
 
     def _record(self, call: Call, share: Share) -> Link | None:
-        copies = self.writes or _torch.saving_is_hooked()
+        copies = self.writes or bool(saved_tensor_hooks(True))
         leaves = self._own_leaves(call, share, copies)
         for leaf in () if copies else share.tensors:
-            # An activation may be changed in place later (`v -= spike(v)`). A copy that is no
-            # larger than the output costs less than the detach trick's arithmetic.
-            if leaves[leaf].grad_fn and call.outputs and leaves[leaf].numel() <= call.outputs[0].numel():
-                leaves[leaf] = leaves[leaf].clone()
-        versions = _torch.versions(leaves, share.tensors)
+            # Anything but a parameter may be changed in place before backward (`v -= spike(v)`).
+            # A copy no larger than the output costs less than the detach trick's arithmetic.
+            tensor = leaves[leaf]
+            if (tensor.grad_fn or not tensor.requires_grad) and (
+                self.defer is False
+                or (tensor.grad_fn and tensor.numel() <= call.outputs[0].numel())
+            ):
+                leaves[leaf] = tensor.clone()
+        before = versions(leaves, share.tensors)
         result = self._evaluate(call, share, leaves)
-        if not copies and versions != _torch.versions(leaves, share.tensors):
+        if not copies and before != versions(leaves, share.tensors):
             raise GradSwapError(
                 f"{share.title}: the approximation wrote into an argument. Let it work out of "
-                "place, or pass defer=False, which gives it copies."
+                "place, or on a clone."
             )
-        return link_to(self.carry(call, share, result))
+        return link_directly(call, result) or link_to(self.carry(call, share, result))
 
     def carriers(self, call: Call, share: Share) -> list[Carrier]:
         return self.carry(call, share, self.evaluate(call, share))
@@ -97,6 +109,8 @@ class Approximation(Rule):
         return self._evaluate(call, share, self._own_leaves(call, share, self.writes))
 
     def _evaluate(self, call: Call, share: Share, leaves: Sequence[Any]) -> Any:
+        if share.in_order:
+            return self.function(*leaves)
         values = [*values_from(call.plan, leaves), *call.exact.defaults]
         return call_with(self.function, share.selection, values)
 

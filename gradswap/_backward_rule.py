@@ -54,9 +54,7 @@ class BackwardRule(Rule):
         if not any(tensor.requires_grad for tensor in inputs):
             return None
         call.saves_outputs |= self.needs_output
-        return Link(
-            inputs, self.saved(call, share), self.prepare(call, share, variables(call, share))
-        )
+        return inputs, self.saved(call, share), self.prepare(call, share, variables(call, share))
 
     def saved(self, call: Call, share: Share) -> list[Tensor]:
         results = [each for each in call.results if isinstance(each, Tensor) and self.needs_output]

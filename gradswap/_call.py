@@ -1,13 +1,13 @@
 """One call of a decorated function, and what a rule can make of it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from torch import Tensor
 
 from ._errors import GradSwapError
 from ._exact import Exact
-from ._outputs import Layout
+from ._outputs import SINGLE, Layout
 from ._parameters import Parameters
 from ._plan import Plan, RuleSpec, Share
 
@@ -20,26 +20,34 @@ Pull = Callable[[Sequence[Tensor], Gradients, Sequence[bool]], Gradients]
 Carrier = tuple[int, Tensor]
 
 
-class Link(NamedTuple):
-    """What the generated Function needs for backward. `pull` holds no tensor of the call."""
-
-    inputs: Sequence[Tensor]
-    saved: Sequence[Tensor]
-    pull: Pull
+# What the generated Function needs for backward: its inputs, the tensors to save, and a pull that
+# holds none of them.
+Link = tuple[Sequence[Tensor], Sequence[Tensor], Pull]
 
 
 class Call:
     """The leaves of a call's arguments and, once the exact function has run, of its result."""
 
-    __slots__ = ("exact", "layout", "leaves", "outputs", "plan", "results", "saves_outputs")
+    __slots__ = (
+        "exact",
+        "layout",
+        "leaves",
+        "outputs",
+        "plan",
+        "repeats",
+        "results",
+        "saves_outputs",
+    )
 
     results: list[Any]
     layout: Layout
     outputs: list[Tensor]  # the floating results
+    # A pull that can serve later calls too, and a test of their leaves for whether it does.
+    repeats: tuple[Pull, Callable[[Sequence[Any]], bool] | None] | None
 
     def __init__(self, exact: Exact, plan: Plan, leaves: Sequence[Any]) -> None:
         self.exact, self.plan, self.leaves = exact, plan, leaves
-        self.saves_outputs = False
+        self.saves_outputs, self.repeats = False, None
 
     def finish(self, results: list[Any], layout: Layout) -> None:
         self.results, self.layout = results, layout
@@ -71,26 +79,30 @@ class Rule:
         raise NotImplementedError
 
 
+def unchanged(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
+    """The pull of one output to one input."""
+    return upstream
+
+
 def link_to(carriers: list[Carrier]) -> Link | None:
     """Hand each output's gradient to its carriers."""
-    carriers = [each for each in carriers if each[1].requires_grad]
-    if not carriers:
+    indices = [index for index, tensor in carriers if tensor.requires_grad]
+    if not indices:
         return None
-    indices = [index for index, _ in carriers]
-    return Link(
-        [tensor for _, tensor in carriers],
-        (),
-        lambda saved, upstream, wanted: [upstream[index] for index in indices],
-    )
+    inputs = [tensor for _, tensor in carriers if tensor.requires_grad]
+    return inputs, (), lambda saved, upstream, wanted: [upstream[index] for index in indices]
 
 
-def merge(links: list[Link]) -> Link:
+def merge(links: list[Link | None]) -> Link | None:
+    present = list(filter(None, links))
+    if len(present) < 2:
+        return present[0] if present else None
     parts, inputs, saved = [], list[Tensor](), list[Tensor]()
-    for link in links:
-        asked = slice(len(inputs), len(inputs) + len(link.inputs))
-        parts.append((link.pull, asked, slice(len(saved), len(saved) + len(link.saved))))
-        inputs += link.inputs
-        saved += link.saved
+    for more_inputs, more_saved, part in present:
+        asked = slice(len(inputs), len(inputs) + len(more_inputs))
+        parts.append((part, asked, slice(len(saved), len(saved) + len(more_saved))))
+        inputs += more_inputs
+        saved += more_saved
 
     def pull(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
         gradients: list[Tensor | None] = [None] * len(wanted)
@@ -99,7 +111,18 @@ def merge(links: list[Link]) -> Link:
                 gradients[asked] = part(saved[kept], upstream, wanted[asked])
         return gradients
 
-    return Link(inputs, saved, pull)
+    return inputs, saved, pull
+
+
+def link_directly(call: Call, carrier: Any) -> Link | None:
+    """The link for the common case, in which one tensor like the one output takes its gradient."""
+    output = call.outputs[0]
+    fits = call.layout is SINGLE and isinstance(carrier, Tensor) and carrier.dtype is output.dtype
+    return (
+        ((carrier,), (), unchanged)
+        if fits and carrier.requires_grad and carrier.shape == output.shape
+        else None
+    )
 
 
 def changed_in_place(name: str) -> GradSwapError:
@@ -107,4 +130,11 @@ def changed_in_place(name: str) -> GradSwapError:
         f"An input of `{name}` was changed in place after the call, and backward needs its old "
         "value. Change it out of place (`v = v - spike(v)`), pass a clone, or give an "
         "approximation defer=False, which keeps its own copy."
+    )
+
+
+def wrote_into_argument(name: str) -> GradSwapError:
+    return GradSwapError(
+        f"`{name}` wrote into an argument that its gradient is computed from. "
+        "Let it work on a clone, or out of place."
     )

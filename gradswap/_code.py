@@ -43,7 +43,9 @@ class Code:
             or any(isinstance(each, str) and each in ("out", "inplace") for each in constants)
             or (
                 any(each is True for each in constants)
-                and not MAYBE_IN_PLACE.isdisjoint([*self.attributes, *self.globals, *code.co_freevars])
+                and not MAYBE_IN_PLACE.isdisjoint(
+                    [*self.attributes, *self.globals, *code.co_freevars]
+                )
             )
         )
 

@@ -119,11 +119,13 @@ class GradFrom(nn.Module):
         self.training = getattr(exact, "training", True)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.current_swap()(args, kwargs)
+        return self.current_swap().call(args, kwargs)
 
     def current_swap(self) -> Swap:
         """The swap over today's children, which a wrapper or a replica may have replaced."""
         swap = self.swap
+        if not self._modules:
+            return swap
         was = [swap.exact.function, *[layer.rule for layer in reversed(swap.layers)]]
         now = [self._modules.get(_child_name(index), part) for index, part in enumerate(was)]
         if any([new is not old for new, old in zip(now, was, strict=True)]):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, get_default_dtype, is_grad_enabled, nn
 
 from . import _autocast, _derived, _torch
 from ._call import Call, Gradients, Link
@@ -15,12 +15,14 @@ from ._plan import Share, is_floating, values_from
 from ._purity import Pin, fingerprint
 from ._state import Reach
 
+_MAX_RECENT = 8
+
 
 class _Recompute:
     """Runs the approximation on the saved inputs, and differentiates it."""
 
-    def __init__(self, function: Any, call: Call, share: Share, autocast: _autocast.State) -> None:
-        self.function, self.share, self.autocast = function, share, autocast
+    def __init__(self, function: Any, call: Call, share: Share) -> None:
+        self.function, self.share, self.autocast = function, share, _autocast.current()
         self.plan, self.layout, self.defaults = call.plan, call.layout, call.exact.defaults
         self.template: list[Any] = [None] * len(call.leaves)
         for leaf in share.others:
@@ -71,6 +73,8 @@ class _Recompute:
         return gradients
 
     def evaluate(self, leaves: list[Any], aliases: list[Tensor]) -> Any:
+        if self.share.in_order:
+            return self.function(*leaves)
         values = [*values_from(self.plan, leaves), *self.defaults]
         return call_with(self.function, self.share.selection, values)
 
@@ -81,23 +85,44 @@ class _Recompute:
 class Deferred(_Recompute):
     """For a self-contained approximation, whose backward can be derived once it is hot."""
 
-    def __init__(
-        self, pin: Pin, call: Call, share: Share, autocast: _autocast.State, fuse: bool
-    ) -> None:
-        super().__init__(pin.function, call, share, autocast)
+    def __init__(self, pin: Pin, call: Call, share: Share, fuse: bool) -> None:
+        super().__init__(pin.function, call, share)
         self.pin, self.fuse = pin, fuse
-        constants = [self.template[leaf] for leaf in share.others]
-        constants += [self.defaults[index] for index in share.defaults]
-        self.key = f"{pin.key}{share.description}{self.layout.tree and self.layout}{autocast}{fuse}"
-        if constants:
-            self.key += fingerprint(constants)
+        self.key: Any = pin.key, share.description, self.layout, self.autocast, fuse
+        if share.others or share.defaults:
+            constants = [self.template[leaf] for leaf in share.others]
+            self.key += (fingerprint(constants + [self.defaults[at] for at in share.defaults]),)
+        self.recent: tuple[_derived.Entry, ...] = ()
+
+    def has_constants(self, leaves: Sequence[Any]) -> bool:
+        for leaf in self.share.others:  # noqa: SIM110
+            if leaves[leaf] is not self.template[leaf]:
+                return False
+        return True
+
+    def serves(self, leaves: Sequence[Any]) -> bool:
+        return self.pin.is_current() and (not self.share.others or self.has_constants(leaves))
 
     def pull(
         self, saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]
     ) -> Gradients:
-        return _derived.pull(
+        if is_grad_enabled() or _torch.backward_is_watched():
+            return self.recompute(saved, upstream, wanted)
+        for entry in (
+            self.recent if len(upstream) == 1 or all(each is not None for each in upstream) else ()
+        ):
+            if (
+                entry.fits(*saved, *upstream)
+                and entry.wanted == wanted
+                and entry.default is get_default_dtype()
+            ):
+                return entry.program(*saved, *upstream)
+        gradients, hot = _derived.pull(
             self.recompute, self.pin.family, self.key, self.fuse, saved, upstream, wanted
         )
+        if hot is not None:
+            self.recent = hot, *self.recent[: _MAX_RECENT - 1]
+        return gradients
 
 
 class Promised(_Recompute):
@@ -109,7 +134,7 @@ class Promised(_Recompute):
     @classmethod
     def link(cls, function: Any, call: Call, share: Share) -> Link | None:
         """None where no tensor in sight needs a gradient: only running the approximation can tell."""
-        self = cls(function, call, share, _autocast.current())
+        self = cls(function, call, share)
         reach = Reach(
             function, [(call.plan.paths[leaf], call.leaves[leaf]) for leaf in share.others]
         )
@@ -128,7 +153,7 @@ class Promised(_Recompute):
         if not any(tensor.requires_grad for tensor in inputs):
             return None
         saved = [*[call.leaves[leaf] for leaf in share.tensors], *parameters.values()]
-        return Link(inputs, saved, self.recompute)
+        return inputs, saved, self.recompute
 
     def evaluate(self, leaves: list[Any], aliases: list[Tensor]) -> Any:
         parameters = dict(zip(self.names, aliases[len(self.share.owned) :], strict=True))

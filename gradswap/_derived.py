@@ -24,83 +24,88 @@ HOT_CALLS = 3
 _VARIANTS, _CONSTANTS_PER_SHAPE, _DRIFT_FACTOR = 32, 3, 40
 # Below this size the call into a compiled kernel costs more than fusion saves.
 FUSE_FROM = 2**17
-_MAX_ENTRIES = 4096
+_MAX_COLD, _MAX_HOT = 4096, 1024
 
 
-class _Entry:
-    __slots__ = ("calls", "program", "work")
+class Entry:
+    """A derived backward, and a quick test for the passes that it serves."""
 
-    def __init__(self) -> None:
-        self.calls = self.work = 0
-        self.program: Callable[..., Gradients] | None = None
+    def __init__(
+        self, program: Callable[..., Gradients], tensors: Any, wanted: Sequence[bool]
+    ) -> None:
+        self.program, self.wanted, self.default = program, wanted, torch.get_default_dtype()
+        self.fits = _never if any(each is None for each in tensors) else _torch.guard_for(tensors)
 
 
-_entries: dict[Any, _Entry] = {}
+def _never(*_: Any) -> bool:
+    return False
+
+
+_entries: dict[Any, Entry] = {}
+_usage: dict[Any, tuple[int, int]] = {}  # calls and work so far
 _traces: Counter[Any] = Counter()
 _tracing = threading.Lock()
 
 
 def clear() -> None:
-    _entries.clear()
-    _traces.clear()
+    for entry in _entries.copy().values():
+        entry.fits = _never
+    for table in (_entries, _usage, _traces):
+        table.clear()
 
 
 def pull(
     recompute: Pull,
     family: str,
-    name: str,
+    name: Any,
     fuse: bool,
     saved: Sequence[Tensor],
     upstream: Gradients,
     wanted: Sequence[bool],
-) -> Gradients:
-    """`recompute`'s result. `family` names its code, and `name` all else that it depends on."""
-    if torch.is_grad_enabled() or _torch.backward_is_watched():
-        return recompute(saved, upstream, wanted)
+) -> tuple[Gradients, Entry | None]:
+    """`recompute`'s result, and the entry to try first next time.
+
+    `family` names its code, and `name` all else that it depends on.
+    """
     tensors: Any = (*saved, *upstream)
-    key: tuple[Any, ...] = (name, wanted, torch.get_default_dtype())
+    form: tuple[Any, ...] = (wanted, torch.get_default_dtype())
+    size = 0
     for tensor in tensors:
         if tensor is None:
-            key += (None,)
-        elif is_plain(tensor):
-            key += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            form += (None,)
+        elif is_plain(tensor) and tensor.numel():
+            form += (tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+            size = max(size, tensor.numel())
         else:
-            return recompute(saved, upstream, wanted)
+            return recompute(saved, upstream, wanted), None
+    key = name, form
+    if entry := _entries.get(key):
+        return entry.program(*tensors), entry if entry.fits(*tensors) else None
 
-    entry = _entries.get(key)
-    if entry is None:
-        if len(_entries) >= _MAX_ENTRIES:
-            _forget_cold()
-        entry = _entries[key] = _Entry()
-    elif entry.program is not None:
-        return entry.program(*tensors)
-
-    sizes = [tensor.numel() for tensor in tensors if tensor is not None]
-    entry.calls += 1
-    entry.work += max(sizes) + _CALL_WORK
-    if entry.calls < HOT_CALLS or entry.work < HOT_WORK or not min(sizes):
-        return recompute(saved, upstream, wanted)
-    drifting = _traces[family] >= _VARIANTS or _traces[family, key[1:]] >= _CONSTANTS_PER_SHAPE
-    if (drifting and entry.work < HOT_WORK * _DRIFT_FACTOR) or not _tracing.acquire(blocking=False):
-        return recompute(saved, upstream, wanted)
+    if len(_usage) >= _MAX_COLD:
+        _usage.clear()
+    calls, work = _usage.get(key, (0, 0))
+    _usage[key] = calls, work = calls + 1, work + size + _CALL_WORK
+    if calls < HOT_CALLS or work < HOT_WORK:
+        return recompute(saved, upstream, wanted), None
+    repeated = _traces[family, form] >= _CONSTANTS_PER_SHAPE
+    drifting = repeated or _traces[family] >= _VARIANTS
+    if (drifting and work < HOT_WORK * _DRIFT_FACTOR) or not _tracing.acquire(blocking=False):
+        return recompute(saved, upstream, wanted), None
     try:
-        fuse = fuse and max(sizes) >= FUSE_FROM and _traces[family, key[1:]] < _CONSTANTS_PER_SHAPE
-        gradients, entry.program = _derive(recompute, len(saved), tensors, wanted, fuse)
-        _traces.update([family, (family, key[1:])])
-        if entry.program is None:
-            entry.calls = -(2**62)  # never again
-        return gradients
+        gradients, program = _derive(
+            recompute, len(saved), tensors, wanted, fuse and size >= FUSE_FROM and not repeated
+        )
+        if len(_entries) >= _MAX_HOT:
+            clear()
+        _traces.update([family, (family, form)])
+        if program is None:
+            _usage[key] = -(2**62), 0  # never again
+        else:
+            _entries[key] = Entry(program, tensors, wanted)
+        return gradients, None
     finally:
         _tracing.release()
-
-
-def _forget_cold() -> None:
-    hot = {key: entry for key, entry in _entries.copy().items() if entry.program is not None}
-    _entries.clear()
-    if len(hot) < _MAX_ENTRIES // 2:
-        _entries.update(hot)
-    else:
-        _traces.clear()
 
 
 def _derive(

@@ -58,14 +58,14 @@ class Exact:
             )
         return handed
 
-    def call(self, plan: Plan, leaves: Sequence[Any]) -> Any:
-        return self.call_on(plan, values_from(plan, self.hand_over(plan, leaves)))
-
     def bind(self, function: Any, plan: Plan, handed: Sequence[Any]) -> Callable[[], Any]:
         """A call to make later, which a worker can run without gradswap."""
         return call_with(partial, plan.selection, values_from(plan, handed), function)
 
-    def call_on(self, plan: Plan, values: Sequence[Any]) -> Any:
+    def call(self, plan: Plan, leaves: Sequence[Any], values: Sequence[Any] | None = None) -> Any:
+        """`values` are the arguments that the leaves came from, to pass on untouched where possible."""
+        if values is None or self.numpy or self.converts:
+            values = values_from(plan, self.hand_over(plan, leaves))
         try:
             if plan.signature[0]:
                 return call_with(self.function, plan.selection, values)

@@ -9,25 +9,28 @@ import torch
 from torch import Tensor
 
 from . import _torch
-from ._call import Link, changed_in_place
+from ._call import Pull, changed_in_place, unchanged
 
 MAX_CLASSES = 1024
 
 
 @lru_cache(maxsize=MAX_CLASSES)
 def generated(name: str, signature: str, inputs: int, outputs: int) -> Callable[..., Any]:
-    """The `apply` of the class for one signature. All that differs between calls is in the link."""
+    """The `apply` of the class for one signature. All that differs between calls is in the job."""
 
-    def forward(ctx: Any, payload: tuple[Link, Sequence[Tensor]], *_: Tensor) -> Any:
-        (_, saved, ctx.pull), values = payload
+    def forward(
+        ctx: Any, job: tuple[Pull, Sequence[Tensor], Callable[..., Any], Any], *_: Tensor
+    ) -> Any:
+        ctx.pull, saved, make_outputs, arguments = job
         if saved:
             ctx.save_for_backward(*saved)
-        if outputs == 1:
-            return values[0]
-        ctx.set_materialize_grads(False)
-        return tuple(values)
+        if outputs > 1:
+            ctx.set_materialize_grads(False)
+        return make_outputs(*arguments)
 
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.pull is unchanged:
+            return None, upstream[0]
         try:
             saved = ctx.saved_tensors
         except RuntimeError as error:

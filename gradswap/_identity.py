@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from ._call import Call, Carrier, Gradients, Link, Rule, link_to
+from ._call import Call, Carrier, Link, Rule, link_directly, link_to, unchanged
 from ._errors import GradSwapError
-from ._outputs import SINGLE, cast_like, check_shape, is_live, require_tensor_argument
+from ._outputs import cast_like, check_shape, is_live, require_tensor_argument
 from ._plan import Share
 
 
@@ -34,14 +34,9 @@ class Identity(Rule):
         return carriers
 
     def link(self, call: Call, share: Share) -> Link | None:
-        if call.layout is SINGLE and len(share.owned) == 1:
-            tensor, output = call.leaves[share.owned[0]], call.outputs[0]
-            if (
-                tensor.requires_grad
-                and tensor.dtype is output.dtype
-                and tensor.is_same_size(output)
-            ):
-                return Link((tensor,), (), _unchanged)
+        if len(share.owned) == 1 and (link := link_directly(call, call.leaves[share.owned[0]])):
+            call.repeats = unchanged, None
+            return link
         return link_to(self.carriers(call, share))
 
     def __reduce__(self) -> str:
@@ -49,10 +44,6 @@ class Identity(Rule):
 
     def __repr__(self) -> str:
         return "gradswap.identity"
-
-
-def _unchanged(saved: object, upstream: Gradients, wanted: object) -> Gradients:
-    return upstream
 
 
 identity = Identity()

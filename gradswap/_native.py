@@ -1,5 +1,6 @@
 """The exact function's own gradient, for `native` and for arguments outside `wrt`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from ._call import Call, Carrier, Rule
 from ._errors import GradSwapError
 from ._numpy import is_numeric_array
 from ._outputs import is_live, module_parameters, zero_carrier
-from ._plan import Share, is_floating, refusal
+from ._plan import Plan, Share, is_floating, refusal
 from ._tree import leaves_of
 
 
@@ -29,12 +30,12 @@ class Native(Rule):
 native = Native()
 
 
-def own_leaves(call: Call) -> list[Any]:
+def own_leaves(plan: Plan, leaves: Sequence[Any]) -> list[Any]:
     """The leaves, cut off from the graph where a rule supplies the gradient."""
-    own = set(call.plan.own or ())
+    own = set(plan.own or ())
     return [
         leaf.detach() if is_floating(leaf) and index not in own else leaf
-        for index, leaf in enumerate(call.leaves)
+        for index, leaf in enumerate(leaves)
     ]
 
 

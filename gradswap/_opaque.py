@@ -79,7 +79,10 @@ class _Opaque(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         # A compiler traces this backward in advance, whether or not anyone will run it.
         found = perform(ctx.failure, upstream)
-        return None, *[each if needed else None for each, needed in zip(found, ctx.needs_input_grad[1:], strict=True)]
+        return None, *[
+            each if needed else None
+            for each, needed in zip(found, ctx.needs_input_grad[1:], strict=True)
+        ]
 
     @staticmethod
     def jvp(ctx: Any, *_: Any) -> None:
@@ -102,7 +105,9 @@ class _Failure(Job):
         raise no_second_derivative(self.title)
 
     def blanks(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in self.likes]
+        return [
+            torch.empty(shape, dtype=dtype, device=device) for shape, dtype, device in self.likes
+        ]
 
 
 class _Mapped(Job):

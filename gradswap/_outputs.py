@@ -113,18 +113,6 @@ def _require(condition: Tensor, message: str) -> None:
         raise GradSwapError(message)
 
 
-def private(tensor: Tensor) -> Tensor:
-    """A detached tensor, copied only if a write into it would reach other data or fail."""
-    if (
-        type(tensor) is not Tensor
-        or tensor.layout is not torch.strided
-        or _torch.shares_memory(tensor)
-        or (not tensor.is_contiguous() and 0 in tensor.stride())
-    ):
-        return tensor.clone()
-    return tensor
-
-
 def line_up(result: Any, layout: Layout, shapes: Sequence[Any], title: str) -> list[Tensor | None]:
     """An approximation's counterpart of each floating output; None where it has no gradient."""
     if layout.tree is None and is_floating(result) and _same_shape(result.shape, shapes[0]):

@@ -72,6 +72,7 @@ class Share(NamedTuple):
     defaults: tuple[int, ...]  # the exact function's defaults that it reads
     sources: tuple[int, ...]  # the values that hold `owned`
     selection: Selection
+    in_order: bool  # the selection is just the leaves
     mutable: str  # an argument that it reads and that could change before backward
     description: str  # equal for shares that call a rule's function in the same way
 
@@ -266,6 +267,7 @@ class _Planner:
             ),
             tuple(sources),
             selection,
+            not any(self.trees) and selection == (tuple(range(len(self.trees))), ()),
             mutable[0] if mutable else "",
             f"{selection}{owned}{self.signature}",
         )
@@ -333,7 +335,7 @@ class _Planner:
 
 def refusal(title: str, leaves: tuple[int, ...]) -> Share:
     """The share that answers a request for these tensors' gradients with an error."""
-    return Share(-1, title, leaves, (), (), (), (), (), Selection((), ()), "", "")
+    return Share(-1, title, leaves, (), (), (), (), (), Selection((), ()), False, "", "")
 
 
 def share_of(plan: Plan, rule: int, title: str, owned: tuple[int, ...]) -> Share:

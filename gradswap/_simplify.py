@@ -141,6 +141,21 @@ def _lower(node: fx.Node, dying: list[fx.Node]) -> tuple[Any, Any, dict[str, Any
             ):  # saves wrapping it on each call
                 args = (args[0], torch.tensor(args[1], dtype=first.dtype, device="cpu"), *args[2:])
         return getattr(torch, name), args, kwargs | ({"out": spare[0]} if spare else {})
+    if (
+        spare
+        and name in ("_softmax", "_softmax_backward_data")
+        and meta
+        and meta.device.type == "cpu"
+    ):
+        last = args[-2] in (-1, len(meta.shape) - 1) and meta.strides[-1:] == (
+            1,
+        )  # one row at a time
+        if last:
+            return (
+                _torch.kernel_of(target.overloadpacket.out),
+                args,
+                {"out" if name == "_softmax" else "grad_input": spare[0]},
+            )
     if spare and torch.Tag.pointwise in target.tags and name.endswith("_backward"):
         if "grad_input" in target.overloadpacket.overloads():
             return (

@@ -289,7 +289,10 @@ class _Attach(torch.autograd.Function):
         site: Attachment = ctx.site
         for at, tensor in zip(site.outputs, output, strict=False):
             tensors[at] = tensor
-        saved = [*tensors[: None if site.needs_output else site.arguments], *output[len(site.outputs) :]]
+        saved = [
+            *tensors[: None if site.needs_output else site.arguments],
+            *output[len(site.outputs) :],
+        ]
         ctx.save_for_backward(*saved)
         ctx.save_for_forward(*saved)  # vmap's generated rule expects both alike
 

@@ -25,6 +25,8 @@ from ._parameters import KEYWORD_ONLY, POSITIONAL, STAR, STAR_STAR, names_in
 from ._plan import PLAIN_TENSORS, Plan, Spec, describe, interned, make_plan
 from ._portable import portable
 from ._purity import is_immutable
+from ._shortcut import Shortcut, Surprise, shortcut_for
+from ._torch import intercepted
 from ._tree import entries
 
 FORMAT = 1
@@ -69,6 +71,7 @@ class Swap:
         self.spec = exact.spec = interned(self._describe(rules))
         self._check_names()
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._shortcuts: dict[tuple[Any, ...], Shortcut | None] = {}
         # A default that holds a tensor is an argument like any other.
         self.tensor_defaults = [
             (name, index if kind == POSITIONAL else None, default)
@@ -78,7 +81,7 @@ class Swap:
             if kind in (POSITIONAL, KEYWORD_ONLY) and has_tensor(default)
         ]
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         for name, position, default in self.tensor_defaults:
             if position is None or position >= len(args):
                 kwargs.setdefault(name, default)
@@ -86,23 +89,41 @@ class Swap:
         if is_dynamo_compiling():
             return _transformed.trace(self.exact, self.rules, values, tuple(kwargs))
 
-        key = tuple(kwargs)
+        key = tuple(kwargs) if kwargs else ()
         for value in values:
             kind = type(value)
             key += (value.dtype if kind in PLAIN_TENSORS else kind,)
+        if intercepted():
+            if _torch.dynamo_watches():  # after a graph break
+                return _outside_dynamo()(self, args, kwargs)
+            return _transformed.run(self.bind(values, tuple(kwargs), key), self.rules)
+        observer = _observer.get()
+        shortcut = None if observer else self._shortcuts.get(key)
+        if shortcut is not None:
+            try:
+                if (output := shortcut(values)) is not None:
+                    return output
+            except Surprise as surprise:
+                box = [*surprise.args]
+                surprise.args, self._shortcuts[key] = (), None
+                return _eager.tie(self.bind(values, tuple(kwargs), key), self.rules, box)
+
         plan = self._plans.get(key)
         call = (
             self.bind(values, tuple(kwargs), key)
             if plan is None
             else Call(self.exact, plan, values)
         )
-        if _torch.intercepted() or (self.exact.numpy and _transformed.on_meta(call)):
-            if _torch.dynamo_watches():  # after a graph break
-                return _outside_dynamo()(self, args, kwargs)
+        if self.exact.numpy and _transformed.on_meta(call):
             return _transformed.run(call, self.rules)
-        if observer := _observer.get():
+        if observer:
             observer(self, call)
-        return _eager.run(call, self.rules, values)
+        output = _eager.run(call, self.rules, values)
+        if plan is not None and (
+            key not in self._shortcuts or (shortcut and call.repeats and len(plan.shares) == 1)
+        ):
+            self._shortcuts[key] = shortcut_for(call)
+        return output
 
     def bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], key: Any = None) -> Call:
         leaves, signature = describe(values, keywords, self.method)
@@ -110,6 +131,7 @@ class Swap:
         if key is not None and all(map(_type_tells_all, values)):
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
+                self._shortcuts.clear()
             self._plans[key] = plan
         return Call(self.exact, plan, leaves)
 
@@ -219,4 +241,4 @@ def _is_numpys_own(name: str, default: Any) -> bool:
 
 @cache
 def _outside_dynamo() -> Callable[..., Any]:
-    return torch.compiler.disable(Swap.__call__)
+    return torch.compiler.disable(Swap.call)

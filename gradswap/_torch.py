@@ -24,7 +24,7 @@ jit_tracing: Callable[[], object] = _C._get_tracing_state
 without_dispatch_modes = _python_dispatch._disable_current_modes
 
 _frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
-_saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
+saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
 _storage_users = _C._storage_Use_Count
 
 
@@ -134,14 +134,21 @@ def differentiate(
     )
 
 
-def saving_is_hooked() -> bool:
-    return _saved_tensor_hooks(True) is not None
-
-
-def shares_memory(tensor: Tensor) -> bool:
-    """Whether another tensor, or an array, may see a write into this one."""
+def is_private(tensor: Tensor) -> bool:
+    """Whether a write into this tensor would succeed, and reach no other tensor or array."""
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+        return False
     storage = tensor.untyped_storage()
-    return _storage_users(storage._cdata) > 2 or not storage.resizable()
+    alone = tensor._use_count() == 1 and _storage_users(storage._cdata) == 2 and storage.resizable()
+    return alone and (tensor.is_contiguous() or 0 not in tensor.stride())
+
+
+def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """A test that other tensors have the same type, dtype, device, shape and strides, under the same modes."""
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    return _C._dynamo.guards.TensorGuards(
+        *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+    ).check
 
 
 def is_requested(node: Any) -> bool:

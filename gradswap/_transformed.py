@@ -54,7 +54,7 @@ def on_meta(call: Call) -> bool:
 def run(call: Call, rules: Sequence[Rule]) -> Any:
     exact, plan = call.exact, call.plan
     wanted = _wants_gradient()
-    given = own_leaves(call) if wanted else call.leaves
+    given = own_leaves(plan, call.leaves) if wanted else call.leaves
     if wanted:  # the exact function, or its caller, may write into the arguments
         call.leaves = [
             leaf.clone() if at in plan.watched else leaf for at, leaf in enumerate(call.leaves)

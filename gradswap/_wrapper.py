@@ -19,7 +19,7 @@ from ._swap import Swap
 
 def _entry(swap: Swap) -> Callable[..., Any]:
     def swapped(*args: Any, **kwargs: Any) -> Any:
-        return swap(args, kwargs)
+        return swap.call(args, kwargs)
 
     # Dynamo counts recompilations per code object, and gives up at the ninth.
     swapped.__code__ = swapped.__code__.replace(co_name=swap.exact.name)
@@ -32,10 +32,9 @@ class Swapped(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
     def __init__(self, swap: Swap) -> None:
         super().__init__(swap.exact.function)
         self._self_swap = swap
-        self._self_entry = _entry(swap)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._self_entry(*args, **kwargs)
+        return self._self_swap.call(args, kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # type: ignore[override]

@@ -58,4 +58,4 @@ def operators_in(function):
 
 
 def derived_count():
-    return sum(entry.program is not None for entry in _derived._entries.values())
+    return len(_derived._entries)

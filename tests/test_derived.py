@@ -107,7 +107,7 @@ def test_drifting_constants_and_shapes_do_not_thrash(monkeypatch):
     assert len(traces) == 3
     for size in range(1, 4500):
         warm(f, torch.ones(size, requires_grad=True), 1.0, times=1)
-    assert len(traces) == 3 and len(_derived._entries) <= 4096 and derived_count() == 3
+    assert len(traces) == 3 and len(_derived._usage) <= 4096 and derived_count() == 3
 
 
 @pytest.mark.parametrize("soft", [arctangent, lambda x: (3 * x).softmax(-1), lambda x: x.T.tanh().T * 2])

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from .._backward_rule import BackwardRule
 from .._errors import GradSwapError
 from .._vjp import Vjp
+from ..estimators._base import Estimator
 from ._agreement import judge_agreement
 from ._report import Finding, Report
 from ._structure import examine_structure
@@ -45,7 +45,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 def _judge(subject: Subject, target: Target, note: tuple[bool, str] | None) -> Finding:
     finding = Finding(target.name)
     estimated = any(
-        isinstance(each, BackwardRule) and each.follows_batching for each in subject.rules()
+        isinstance(each, Estimator) for each in subject.rules()
     )
     upstreams = subject.random_upstreams(_FEW_SKETCHES if estimated else _SKETCHES)
     try:

@@ -88,10 +88,16 @@ def judge_agreement(
     measured = torch.stack([upstreams @ (each.near + each.far) for each in moving])
     claimed = torch.stack([sketch[:, each.index] for each in moving])
     cosines = _cosine(measured, claimed)
-    for row, each in enumerate(() if estimated else moving):  # one more pass each takes the noise out
+    for row, each in enumerate(
+        () if estimated else moving
+    ):  # one more pass each takes the noise out
         column = each.near + each.far
         if (gradient := subject.gradients(target, column[None] / column.norm())) is not None:
-            cosines[row] = (gradient[0, each.index] / claimed[row].square().mean().sqrt()).nan_to_num(0).clamp(-1, 1)
+            cosines[row] = (
+                (gradient[0, each.index] / claimed[row].square().mean().sqrt())
+                .nan_to_num(0)
+                .clamp(-1, 1)
+            )
     # Where two step sizes disagree, the exact function has no direction to hold the gradient to.
     steadiness = torch.stack([_cosine(each.near, each.far) for each in moving]).clamp(min=0)
     weights = claimed.norm(dim=1) / claimed.norm(dim=1).sum()

@@ -30,12 +30,14 @@ class Estimator(BackwardRule):
     def gradients(self, request: Request) -> Sequence[Tensor]:
         leaves = request.leaves
         estimates = {}
-        if any(leaves[leaf].numel() for leaf in request.wanted) and any(not each.is_meta and each.any() for each in request.upstream):
+        if any(leaves[leaf].numel() for leaf in request.wanted) and any(
+            not each.is_meta and each.any() for each in request.upstream
+        ):
             with closing(Prober(request, self.max_calls, self.widens())) as prober:
-                estimates = {
-                    leaf: prober.as_gradient(leaf, each)
-                    for leaf, each in self.estimate(prober).items()
-                }
+                # It speeds up the many small steps; torch code might keep what it makes there.
+                with torch.inference_mode(request.exact.numpy), torch.no_grad():
+                    found = self.estimate(prober)
+                estimates = {leaf: prober.as_gradient(leaf, each.clone()) for leaf, each in found.items()}
         return [
             estimates[leaf] if leaf in estimates else torch.zeros_like(leaves[leaf])
             for leaf in request.wanted

@@ -44,9 +44,8 @@ class _Trial(NamedTuple):
 
 class Calibration:
     def __init__(
-        self, prober: Prober, boxes: dict[int, Box], base: list[Tensor], central: bool
-    ) -> None:
-        self.prober, self.base, self.power = prober, base, 1 / 3 if central else 1 / 2
+        self, prober: Prober, boxes: dict[int, Box], central: bool) -> None:
+        self.prober, self.power = prober, 1 / 3 if central else 1 / 2
         self.boxes = {leaf: box.keeping_sign() for leaf, box in boxes.items()}
         self.names = listing(map(prober.path, boxes))
         generator = torch.Generator().manual_seed(0)  # the user's RNG stays as it is
@@ -55,8 +54,13 @@ class Calibration:
             noise = torch.rand(box.point.shape, generator=generator, device="cpu").double() - 0.5
             self.directions[leaf] = (0.5 + noise.abs()).copysign(noise)
 
+        twice = {leaf: box.point.expand(2, *box.point.shape) for leaf, box in boxes.items()}
+        values = prober.evaluate(twice, lambda _: "nothing")
+        self.base = [value[:1] for value in values]
+        self.repeated = self._subtract([value[1:] for value in values])
+
     def steps(self) -> dict[int, Tensor]:
-        if self._changes({leaf: box.point[None] for leaf, box in self.boxes.items()}, True).any():
+        if self.repeated.any():
             raise self._refusal("gives different results for the same arguments")
         eps = max(torch.finfo(self.prober.precision(leaf)).eps for leaf in self.boxes)
         single = torch.finfo(torch.float32).eps
@@ -67,11 +71,12 @@ class Calibration:
         coarse = single**self.power if eps < single else min(10 * ratio, 0.3)
 
         trials = [default := self._trial(ratio, floor, strict=True)]
-        small = any(
-            ((box.point != 0) & (box.point.abs() < floor)).any() for box in self.boxes.values()
-        )
+        steady = min(30 * eps ** (1 - self.power), _USABLE_FOR_FEW)  # as good as rounding allows
+        if default.roughness <= steady:
+            return default.steps
+        small = any(((box.point != 0) & (box.point.abs() < floor)).any() for box in self.boxes.values())
         for candidate in [(ratio, 0.0)] * (small and default.slope != 0) + [(coarse, 1.0)]:
-            if min(trial.roughness for trial in trials) > 30 * eps ** (1 - self.power):
+            if min(trial.roughness for trial in trials) > steady:
                 trials.append(self._trial(*candidate))
         best = min(trials, key=lambda trial: trial.roughness)
         few = sum(int(each.count_nonzero()) for each in self.prober.upstream) < 4
@@ -110,7 +115,9 @@ class Calibration:
                 points[leaf] = torch.stack([point, point.lerp(box.point, 0.01)])
             there = self._changes({leaf: each[:1] for leaf, each in points.items()}, False)
             if there.any():
-                return torch.equal(there, self._changes({leaf: each[1:] for leaf, each in points.items()}, False))
+                return torch.equal(
+                    there, self._changes({leaf: each[1:] for leaf, each in points.items()}, False)
+                )
         return False
 
     def _along(self, steps: dict[int, Tensor]) -> Points:
@@ -135,15 +142,16 @@ class Calibration:
                 raise
             # A step that we only tried has left the function's domain.
             return torch.full((count, 1), math.nan, dtype=torch.float64, device="cpu")
+        return self._subtract(values)
+
+    def _subtract(self, values: list[Tensor]) -> Tensor:
+        count = len(values[0])
         changes = [
             torch.where(upstream == 0, 0, value - base)
             for value, base, upstream in zip(values, self.base, self.prober.upstream, strict=True)
         ]
         return torch.cat(
-            [
-                (torch.view_as_real(c) if c.is_complex() else c).reshape(count, -1)
-                for c in changes
-            ],
+            [(torch.view_as_real(c) if c.is_complex() else c).reshape(count, -1) for c in changes],
             1,
         )
 

@@ -9,8 +9,8 @@ from .._errors import GradSwapError
 from ._base import Estimator, normal
 from ._prober import Prober
 
-# The default noise, as a share of the costs' root mean square.
-_RELATIVE_SIGMA = 0.5
+# The default noise, as a multiple of the costs' root mean square.
+_RELATIVE_SIGMA = 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +24,8 @@ class combinatorial(Estimator):
     tensor([-0.5000,  0.5000])
 
     It is the mean of [y(c + sigma e + lam g) - y(c + sigma e)] / lam over `samples` draws, two
-    calls each: a descent direction, not an unbiased derivative. By default lam = |c| / |g| and
-    sigma follows the costs' scale, for each instance (adaptive I-MLE, after arXiv:2106.01798).
+    calls each: a descent direction, not an unbiased derivative. By default lam = |c| / |g|, and
+    sigma follows the scale of each row's costs (adaptive I-MLE, after arXiv:2106.01798).
     `sigma=0` with a fixed `lam` is black-box interpolation (arXiv:1912.02175).
 
     The costs are the first floating argument, or the one in `wrt`, and the solution has their shape.
@@ -39,6 +39,7 @@ class combinatorial(Estimator):
     generator: torch.Generator | None = None
 
     owns = "first"
+    follows_batching = False  # lam is taken over the whole call
 
     def __post_init__(self) -> None:
         self._require_count("samples")
@@ -52,15 +53,14 @@ class combinatorial(Estimator):
         samples = 1 if self.sigma == 0 else self.samples
         prober.expect(2 * samples, f"{samples:,} samples")
         costs, upstream = (
-            prober.coordinates(leaf),
+            prober.points[leaf],
             prober.coordinates(leaf, prober.upstream[output]),
         )
         if not upstream.isfinite().all():
             return {leaf: upstream * torch.nan}  # as loss scaling expects, and no solver could take
 
-        scale = _size(costs)
-        lam = scale / _size(upstream) if self.lam is None else self.lam
-        sigma = _RELATIVE_SIGMA * scale if self.sigma is None else self.sigma
+        lam = _size(costs.flatten()) / _size(upstream.flatten()) if self.lam is None else self.lam
+        sigma = _RELATIVE_SIGMA * _size(costs) if self.sigma is None else self.sigma
         sign = -1 if self.maximize else 1
         total = torch.zeros_like(costs)
         for block in prober.blocks(samples):

@@ -81,13 +81,17 @@ class finite_difference(Estimator):
             return prober.evaluate({leaves[0]: boxes[leaves[0]].point[None]}, lambda _: "nothing")
 
         if open_boxes:
-            steps |= Calibration(prober, open_boxes, base(), central).steps()
-            boxes |= {leaf: box.keeping_sign() for leaf, box in open_boxes.items()}
+            calibration = Calibration(prober, open_boxes, central)
+            steps |= calibration.steps()
+            boxes |= calibration.boxes
+            base = lambda: calibration.base  # type: ignore[assignment] # noqa: E731
         return {leaf: self._slopes(prober, leaf, boxes[leaf], steps[leaf], base) for leaf in leaves}
 
     def _box(self, prober: Prober, leaf: int) -> Box:
-        point = prober.coordinates(leaf)
+        point = prober.points[leaf]
         low, high = prober.option("bounds", self.bounds, leaf, None) or (None, None)
+        if low is None and high is None:
+            return Box(point, torch.full_like(point, -torch.inf), torch.full_like(point, torch.inf))
         low = prober.spread("bounds", -torch.inf if low is None else low, leaf)
         high = prober.spread("bounds", torch.inf if high is None else high, leaf)
         # A value that was clamped to a bound may lie past it by rounding.

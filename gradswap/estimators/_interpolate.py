@@ -33,7 +33,7 @@ class interpolate(Estimator):
     def estimate(self, prober: Prober) -> dict[int, Tensor]:
         leaves = prober.variables
         names = listing(map(prober.path, leaves))
-        points = {leaf: prober.coordinates(leaf) for leaf in leaves}
+        points = {leaf: prober.points[leaf] for leaf in leaves}
         widths = [point.shape[-1] for point in points.values()]
         count = sum(widths)
         prober.expect(2.0**count if count < 1000 else math.inf, f"the 2^{count} corners of {names}")

@@ -47,13 +47,14 @@ class Prober:
                 )
                 self.leaves[leaf] = tensor.cpu().to(torch.promote_types(tensor.dtype, floor))
         self.handed = exact.hand_over(plan, self.leaves)
-        self.upstream = [_wide(each) for each in request.upstream]
+        self.upstream = [_wide(each.detach()) for each in request.upstream]
         self.wanted = [leaf for leaf in request.wanted if self.leaves[leaf].numel()]
         self.variables = [leaf for leaf in request.variables if self.leaves[leaf].numel()]
         self.batching = exact.batching if plan.batched else None
         self.groups = self._find_groups()
         sizes = [self.leaves[leaf].numel() for leaf in plan.tensors]
         self.size = max(1, sum(sizes) + sum(each.numel() for each in self.upstream))
+        self.points = {leaf: self.coordinates(leaf, self.leaves[leaf]) for leaf in {*self.wanted, *self.variables}}
         self._bar: Any = None
 
     def _find_groups(self) -> tuple[int, ...]:
@@ -73,9 +74,9 @@ class Prober:
             )
         return made[0][:1] if self.batching == "rows" else made[0]
 
-    def coordinates(self, leaf: int, tensor: Tensor | None = None) -> Tensor:
-        """The argument, or a tensor of its shape, as coordinates."""
-        tensor = _wide(self.leaves[leaf] if tensor is None else tensor)
+    def coordinates(self, leaf: int, tensor: Tensor) -> Tensor:
+        """A tensor of the argument's shape, as coordinates."""
+        tensor = _wide(tensor)
         lead: tuple[int, ...] = ()
         if self.batching and leaf in self.request.plan.batched:
             lead = self.groups if self.batching == "rows" else tuple(tensor.shape)
@@ -83,7 +84,7 @@ class Prober:
         return real.reshape(*[1] * (len(self.groups) - len(lead)), *lead, -1)
 
     def as_gradient(self, leaf: int, estimate: Tensor) -> Tensor:
-        estimate = estimate.sum_to_size(self.coordinates(leaf).shape)
+        estimate = estimate.sum_to_size(self.points[leaf].shape)
         return self._as_arguments(self.request.leaves[leaf], estimate[None])[0]
 
     def rounded(self, leaf: int, coordinates: Tensor) -> Tensor:
@@ -91,7 +92,7 @@ class Prober:
         return coordinates.to(self.precision(leaf)).double()
 
     def require_movable(self, leaf: int, step: Tensor, option: str) -> None:
-        point = self.coordinates(leaf)
+        point = self.points[leaf]
         if (
             (self.rounded(leaf, point + step) == self.rounded(leaf, point)) & point.isfinite()
         ).any():
@@ -248,7 +249,7 @@ class Prober:
         for index, (value, upstream) in enumerate(
             zip(values, self.upstream, strict=True) if finite else ()
         ):
-            if (bad := ~value.isfinite() & (upstream != 0)).any():
+            if not np.isfinite(value.numpy()).all() and (bad := ~value.isfinite() & (upstream != 0)).any():
                 raise GradSwapError(
                     f"{self.title}: `{self.request.layout.path(index)}` is NaN or infinite for "
                     f"{describe(int(bad.nonzero()[0, 0]))}. Keep the probes inside the function's "
@@ -279,12 +280,9 @@ class Prober:
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return (
-        tensor.detach()
-        .cpu()
-        .resolve_conj()
-        .to(torch.complex128 if tensor.is_complex() else torch.float64)
-    )
+    if tensor.is_complex():
+        return tensor.cpu().resolve_conj().cdouble()
+    return tensor.cpu().double()
 
 
 def _broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:

@@ -44,7 +44,7 @@ class smoothed(Estimator):
         leaves = prober.variables
         names = listing(map(prober.path, leaves))
         prober.expect(2 * self.samples, f"{self.samples:,} samples")
-        points = {leaf: prober.coordinates(leaf) for leaf in leaves}
+        points = {leaf: prober.points[leaf] for leaf in leaves}
         sigmas = {
             leaf: prober.spread("sigma", prober.option("sigma", self.sigma, leaf), leaf)
             for leaf in leaves

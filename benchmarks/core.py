@@ -1,0 +1,275 @@
+"""grad_from against every other way to swap a gradient."""
+
+import itertools
+import math
+import statistics
+import subprocess
+import sys
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from rivals import detach_trick, function_of, general, on_paper, recomputing
+from timing import memory, optional, race, race_functions, ratio, stepper, table
+from torch import nn
+
+from gradswap import GradFrom, grad_from, identity
+
+SIZES = {64: (8, 8), 65_536: (256, 256), 4_000_000: (2000, 2000)}
+CHART = {}
+
+
+def step(x):
+    return (x > 0).to(x.dtype)
+
+
+def arctangent(x):
+    return torch.atan(math.pi * x) / math.pi + 0.5
+
+
+def arctangent_slope(g, x):
+    return g / (1 + (math.pi * x) ** 2)
+
+
+def sigmoid_with(k):
+    def slope(g, x):
+        s = torch.sigmoid(k * x)
+        return g * k * s * (1 - s)
+
+    return step, lambda x: torch.sigmoid(k * x), slope
+
+
+def onehot(x):
+    return torch.zeros_like(x).scatter_(-1, x.argmax(-1, keepdim=True), 1.0)
+
+
+def nearest(image, grid):
+    return F.grid_sample(image, grid, mode="nearest", align_corners=False)
+
+
+def bilinear(image, grid):
+    return F.grid_sample(image, grid, align_corners=False)
+
+
+def randoms(*shapes):
+    return [torch.randn(shape, requires_grad=True) for shape in shapes]
+
+
+# name -> exact, approximation, derivative on paper
+POINTWISE = {
+    "arctangent": (step, arctangent, arctangent_slope),
+    "sigmoid(k x), a closure": sigmoid_with(4.0),
+    "fast sigmoid": (step, lambda x: x / (1 + 25 * x.abs()), lambda g, x: g / (1 + 25 * x.abs()) ** 2),
+    "tanh": (torch.sign, torch.tanh, lambda g, x: g * (1 - x.tanh() ** 2)),
+}
+# name -> exact, approximation, inputs for a shape
+OTHERS = {
+    "softmax": (onehot, lambda x: torch.softmax(x / 0.5, -1), randoms),
+    "matmul": (lambda x, w: x @ w.sign(), lambda x, w: x @ w.tanh(), lambda shape: randoms(shape, (shape[1], min(shape[1], 256)))),
+    "grid_sample": (nearest, bilinear, lambda shape: [torch.randn(1, 1, *shape), (torch.rand(1, *shape, 2) * 2 - 1).requires_grad_()]),
+    "three inputs": (lambda x, w, b: step(x * w + b), lambda x, w, b: torch.sigmoid(x * w + b), lambda shape: randoms(shape, shape[1:], shape[1:])),
+}
+
+
+def approximations():
+    rows, gains = [], []
+    for (name, (exact, soft, extra)), (size, shape) in itertools.product((POINTWISE | OTHERS).items(), SIZES.items()):
+        inputs = randoms(shape) if name in POINTWISE else extra(shape)
+        rivals = general(exact, soft, len(inputs))
+        ways = rivals | {"gradswap": grad_from(soft)(exact), "recorded": grad_from(soft, defer=False)(exact)}
+        if name in POINTWISE:
+            ways["paper"] = on_paper(exact, extra)
+        times = race_functions(ways, inputs)
+        ours, best = times["gradswap"], min(times[each] for each in rivals)
+        paper = times.get("paper")
+        gains += [best / ours] * (name in POINTWISE and size > 64)
+        rows.append(
+            [name, size, ours, *[times.get(each) for each in ("detach trick", "recomputing", "custom_op", "softtorch")],
+             paper, ratio(best, ours), paper and ratio(paper, ours), ratio(times["detach trick"], times["recorded"])]
+        )
+    header = "Approximation,Elements,gradswap,Detach trick,Recomputing,custom_op,softtorch,Paper,vs best general,vs paper,Recorded route vs detach trick"
+    table("Approximations (µs)", header.split(","), rows)
+    print(f"\nPointwise, 65,536 elements and up: geometric mean {statistics.geometric_mean(gains):.2f}x, least {min(gains):.2f}x.")
+
+
+def fused():
+    snntorch, jelly, jax = map(optional, ("snntorch.surrogate", "spikingjelly.activation_based.surrogate", "jax"))
+    ways = {
+        "gradswap, fuse=True": grad_from(arctangent, fuse=True)(step),
+        "gradswap": grad_from(arctangent)(step),
+        "derivative on paper": on_paper(step, arctangent_slope),
+        **general(step, arctangent),
+    }
+    if snntorch:
+        ways["snnTorch"] = snntorch.atan(2.0)
+    if jelly:
+        ways["SpikingJelly"] = jelly.ATan(2.0)
+    (x,) = randoms(SIZES[4_000_000])
+    race_functions(ways, [x], rounds=1, warm=0)
+    upstream = torch.randn_like(x)
+    steps = {name: stepper(way, [x], upstream) for name, way in ways.items()}
+    if jax:
+        spike = jax.custom_jvp(lambda x: (x > 0).astype(x.dtype))
+        spike.defjvp(lambda xs, ts: (spike(*xs), jax.jvp(lambda x: jax.numpy.arctan(math.pi * x) / math.pi, xs, ts)[1]))
+        forward, backward = jax.jit(spike), jax.jit(lambda x, g: jax.vjp(spike, x)[1](g))
+        arrays = [jax.numpy.asarray(each.detach().numpy()) for each in (x, upstream)]
+        np.testing.assert_allclose(backward(*arrays)[0], steps["gradswap"]()[1][0], atol=1e-5)
+        steps["JAX jit"] = lambda: jax.block_until_ready((forward(arrays[0]), backward(*arrays)))
+    CHART.update(times := race(steps, rounds=31))
+    rows = [[name, time, ratio(time, times["gradswap, fuse=True"])] for name, time in times.items()]
+    table("A spike with an arctangent gradient, 4,000,000 elements", ["Way", "µs", "Fused gains"], rows)
+
+
+def straight_through():
+    ways = {"ours": grad_from(identity)(torch.round), "bare": function_of(torch.round, lambda ctx, g: g, saves=False)}
+    times = {size: race_functions(ways, randoms(shape), seconds=1, rounds=31) for size, shape in SIZES.items()}
+    rows = [[size, each["ours"], each["bare"], ratio(each["bare"], each["ours"])] for size, each in times.items()]
+    table("identity (µs)", ["Elements", "gradswap", "Bare Function", "Ratio"], rows)
+
+
+def interfaces():
+    class Layer(nn.Module):
+        slope = 1.0
+
+        @grad_from(arctangent)
+        def method(self, x):
+            return step(x)
+
+        @grad_from(lambda self, x: arctangent(x * self.slope))
+        def stateful(self, x):
+            return step(x)
+
+    layer, plain = Layer(), grad_from(arctangent)(step)
+    keyword = grad_from(lambda x, k: arctangent(x * k))(lambda x, k=1.0: step(x))
+    nested = grad_from(lambda d: arctangent(d["x"][0]))(lambda d: step(d["x"][0]))
+    stack = grad_from(identity, wrt="b")(grad_from(arctangent, wrt="x")(lambda x, b: step(x) + b))
+    trick, scaled = detach_trick(step, arctangent), detach_trick(step, lambda x: arctangent(x * 1.0))
+    arrays = detach_trick(lambda x: torch.from_numpy(np.sign(x.detach().numpy())), arctangent)
+    pairs = {
+        "function": (plain, trick),
+        "method": (layer.method, trick),
+        "method that reads self (recorded)": (layer.stateful, scaled),
+        "the same, on an activation": (lambda x: layer.stateful(x * 2), lambda x: scaled(x * 2)),
+        "GradFrom": (GradFrom(step, arctangent), trick),
+        "keywords": (lambda x: keyword(x=x, k=1.0), scaled),
+        "nested argument": (lambda x: nested({"x": [x]}), trick),
+        "stack of two": (lambda x: stack(x, x), lambda x: trick(x) + x),
+        "NumPy": (grad_from(arctangent)(np.sign), arrays),
+        "compiled": (torch.compile(lambda x: plain(x), dynamic=False), torch.compile(lambda x: trick(x), dynamic=False)),
+    }
+    rows = []
+    for name, (ours, theirs) in pairs.items():
+        times = [race_functions({"ours": ours, "theirs": theirs}, randoms(shape)) for shape in SIZES.values()]
+        rows.append([name, *[f"{each['ours']:,.0f} ({ratio(each['theirs'], each['ours'])})" for each in times]])
+    table("Interfaces: µs, and the gain over the detach trick", ["Interface", *SIZES], rows)
+
+
+def overheads():
+    x, f = torch.randn(64), grad_from(arctangent)(step)
+    with torch.no_grad():
+        times = race({"ours": lambda: f(x), "bare": lambda: step(x)})
+    rows = [["Under no_grad, over the undecorated call", f"{times['ours'] - times['bare']:.1f} µs"]]
+
+    def crop(image, grid):
+        return image[..., 16:144, 16:144].clone()
+
+    image, grid = torch.randn(8, 3, 256, 256), torch.rand(8, 128, 128, 2, requires_grad=True)
+    ways = {"ours": grad_from(bilinear)(crop), "theirs": detach_trick(crop, bilinear)}
+    times = race({name: lambda way=way: way(image, grid) for name, way in ways.items()})
+    rows.append(["Crop with grid_sample's gradient, forward, vs the detach trick", ratio(times["theirs"], times["ours"])])
+
+    k = 1.0
+    soft = lambda x: torch.sigmoid(k * x)  # noqa: E731
+    ways = {"ours": grad_from(soft)(step), "theirs": recomputing(step, soft)}
+    for size in (64, 65_536):
+        data = torch.randn(size + 200_000)
+        for what in ("constant", "shape"):
+
+            def drifting(way, what=what, size=size, data=data):
+                turns = itertools.count()
+
+                def run():
+                    nonlocal k
+                    turn = next(turns)
+                    k = 1 + turn * 1e-6 if what == "constant" else 1.0
+                    # A stride of its own makes each call new, at the same amount of work.
+                    x = data.as_strided((1, size + turn % 8), (turn, 1)) if what == "shape" else data[:size]
+                    x = x.detach().requires_grad_()
+                    torch.autograd.grad(way(x), x, x.detach())
+
+                return run
+
+            times = race({name: drifting(way) for name, way in ways.items()}, seconds=1)
+            rows.append([f"A new {what} on every call, {size:,} elements, vs the recomputing Function", ratio(times["theirs"], times["ours"])])
+
+    program = "import time, numpy, torch; t = time.perf_counter(); import gradswap; print(time.perf_counter() - t)"
+    seconds = statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(5))
+    table("Overheads", ["Case", "Result"], [*rows, ["import gradswap, after torch and NumPy", f"{seconds * 1e3:.0f} ms"]])
+
+
+def memories():
+    def deep(x):
+        return torch.sigmoid(torch.tanh(x * 3).sin() * x.cos())
+
+    rows = []
+    for name, soft in (("arctangent", arctangent), ("six steps", deep)):
+        ways = {"gradswap": grad_from(soft)(step), "detach trick": detach_trick(step, soft), "recomputing": recomputing(step, soft)}
+        rows += [[name, way, *memory(function, randoms(SIZES[4_000_000]))] for way, function in ways.items()]
+    table("Memory for a 16 MB input (MB)", ["Approximation", "Way", "Saved beyond the input", "Peak"], rows)
+
+
+def training():
+    def quantized(swap):
+        weights, activations = swap(torch.sign, torch.tanh), swap(step, arctangent)
+        layers = [nn.Linear(a, b) for a, b in itertools.pairwise((784, 512, 512, 10))]
+
+        def model(x):
+            for layer in layers:
+                x = F.linear(activations(x), weights(layer.weight), layer.bias) / 20
+            return x
+
+        return model, layers, torch.randn(128, 784)
+
+    def spiking(swap):
+        spike, layers = swap(step, arctangent), [nn.Linear(64, 256), nn.Linear(256, 10)]
+
+        def model(x):
+            current, voltage, total = layers[0](x), 0, 0
+            for _ in range(100):
+                voltage = 0.9 * voltage + current
+                fired = spike(voltage - 1)
+                voltage, total = voltage - fired, total + fired
+            return layers[1](total / 100)
+
+        return model, layers, torch.randn(64, 64)
+
+    def trainer(build, swap):
+        torch.manual_seed(0)
+        model, layers, x = build(swap)
+        optimizer, labels = torch.optim.SGD(nn.ModuleList(layers).parameters(), 1e-3), torch.arange(len(x)) % 10
+
+        def run():
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), labels)).backward()
+            optimizer.step()
+            return loss
+
+        return run
+
+    slopes = {arctangent: arctangent_slope, torch.tanh: POINTWISE["tanh"][2]}
+    swaps = {
+        "gradswap": lambda exact, soft: grad_from(soft)(exact),
+        "Detach trick": detach_trick,
+        "Recomputing": recomputing,
+        "Paper": lambda exact, soft: on_paper(exact, slopes[soft]),
+    }
+    rows = []
+    for name, build in (("Binary MLP, 784-512-512-10, batch 128", quantized), ("Spiking network, 256 neurons, 100 steps, batch 64", spiking)):
+        runs = {way: trainer(build, swap) for way, swap in swaps.items()}
+        losses = [run() for run in runs.values()]
+        torch.testing.assert_close(losses, losses[:1] * len(losses), rtol=1e-2, atol=0)
+        rows.append([name, *race(runs, seconds=1).values()])
+    table("Whole training steps (µs)", ["Model", *swaps], rows)
+
+
+SECTIONS = [approximations, fused, straight_through, interfaces, overheads, memories, training]

@@ -1,0 +1,111 @@
+"""Interleaved timing, memory counts and Markdown tables."""
+
+import gc
+import importlib
+import statistics
+import time
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+def optional(name):
+    """A rival's module, or None with a word about it."""
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        print(f"({name} is not installed: skipped)")
+        return None
+
+
+def race(runners, seconds=0.25, rounds=15, warm=150):
+    """The median time of each runner in µs, over rounds that take turns."""
+    repeats = {}
+    for name, run in runners.items():
+        began, calls = time.perf_counter(), 0
+        while calls < 5 or (calls < warm and time.perf_counter() - began < 0.5):
+            start = time.perf_counter()
+            run()
+            once, calls = time.perf_counter() - start, calls + 1
+        repeats[name] = max(1, round(seconds / rounds / once))
+    times = {name: [] for name in runners}
+    gc.collect()
+    gc.freeze()  # or a full collection lands on whoever happens to run
+    names = list(runners)
+    for turn in range(rounds):
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            run = runners[name]
+            run()  # lets the allocator settle after the previous runner
+            start = time.perf_counter()
+            for _ in range(repeats[name]):
+                run()
+            times[name].append((time.perf_counter() - start) / repeats[name] * 1e6)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def stepper(function, inputs, upstream):
+    """Forward plus backward."""
+    wanted = [each for each in inputs if torch.is_tensor(each) and each.requires_grad]
+
+    def step():
+        output = function(*inputs)
+        return output, torch.autograd.grad(output, wanted, upstream)
+
+    return step
+
+
+def race_functions(functions, inputs, agree=True, **options):
+    """Time forward plus backward, after checking that all give the same values and gradients."""
+    first = next(iter(functions.values()))
+    upstream = torch.randn_like(first(*inputs))
+    steps = {name: stepper(function, inputs, upstream) for name, function in functions.items()}
+
+    def check():
+        expected = next(iter(steps.values()))()
+        for name, step in steps.items() if agree else ():
+            torch.testing.assert_close(step(), expected, rtol=2e-3, atol=2e-3, msg=lambda m, name=name: f"{name}: {m}")
+
+    check()
+    times = race(steps, **options)
+    check()  # again, now that everything is hot
+    return times
+
+
+def memory(function, inputs):
+    """MB kept for backward beyond the inputs, and the peak over forward and backward."""
+    kept = {}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        upstream = torch.ones_like(function(*inputs))
+    for each in inputs:
+        kept.pop(each.untyped_storage().data_ptr(), None)
+    step = stepper(function, inputs, upstream)
+    for _ in range(5):
+        step()
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
+        step()
+    events = [each for each in run.profiler.kineto_results.events() if each.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda each: each.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return sum(kept.values()) / 1e6, peak / 1e6
+
+
+def table(title, header, rows):
+    def cell(value):
+        if isinstance(value, float):
+            return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+        return "" if value is None else f"{value:,}" if isinstance(value, int) else value
+
+    print(f"\n### {title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(cell, row))} |", flush=True)
+
+
+def ratio(theirs, ours):
+    return f"{theirs / ours:.2f}x"
