@@ -55,7 +55,10 @@ def shortest_path():
             return path, float(path @ self.costs)
 
     data = pyepo.data.shortestpath.genData(2000, 5, (5, 5), 4, 0.5, seed=42)
-    x, x_test, c, c_test = (torch.tensor(each).float() for each in train_test_split(*data, test_size=1000, random_state=42))
+    x, x_test, c, c_test = (
+        torch.tensor(each).float()
+        for each in train_test_split(*data, test_size=1000, random_state=42)
+    )
     best = torch.from_numpy(shortest(c.numpy()))
 
     def train(make_solver, loss, seed, scale):
@@ -69,11 +72,16 @@ def shortest_path():
                 loss(solve(model(x[batch]) * scale), batch).backward()
                 optimizer.step()
         seconds = time.perf_counter() - start
-        taken, optimal = ((shortest(each.numpy()) * c_test.numpy()).sum() for each in (model(x_test).detach(), c_test))
+        taken, optimal = (
+            (shortest(each.numpy()) * c_test.numpy()).sum()
+            for each in (model(x_test).detach(), c_test)
+        )
         return 100 * float(taken / optimal - 1), seconds
 
     def ours(**options):
-        return lambda: grad_from(estimators.combinatorial(**options), numpy=True, batching="rows")(shortest)
+        return lambda: grad_from(estimators.combinatorial(**options), numpy=True, batching="rows")(
+            shortest
+        )
 
     def on_solution(paths, batch):
         return F.l1_loss(paths, best[batch])
@@ -82,18 +90,36 @@ def shortest_path():
         return F.l1_loss((paths * c[batch]).sum(1), (best[batch] * c[batch]).sum(1))
 
     methods = {
-        "Two-stage": (lambda: lambda costs: costs, lambda costs, batch: F.mse_loss(costs, c[batch]), 1),
+        "Two-stage": (
+            lambda: lambda costs: costs,
+            lambda costs, batch: F.mse_loss(costs, c[batch]),
+            1,
+        ),
         "`combinatorial()`": (ours(), on_solution, 1),
         "`combinatorial()`, costs times 1e-3": (ours(), on_solution, 1e-3),
-        "PyEPO, adaptive I-MLE": (lambda: pyepo.func.AIMLE(Grid(), n_samples=3, sigma=1.0), on_solution, 1),
+        "PyEPO, adaptive I-MLE": (
+            lambda: pyepo.func.AIMLE(Grid(), n_samples=3, sigma=1.0),
+            on_solution,
+            1,
+        ),
         "`combinatorial(lam=20, sigma=0)`": (ours(lam=20, sigma=0), on_objective, 1),
         "PyEPO, black box": (lambda: pyepo.func.DBB(Grid(), lambd=20), on_objective, 1),
     }
-    runs = [{name: train(solver, loss, seed, scale) for name, (solver, loss, scale) in methods.items()} for seed in range(3)]
+    runs = [
+        {name: train(solver, loss, seed, scale) for name, (solver, loss, scale) in methods.items()}
+        for seed in range(3)
+    ]
     rows = []
     for name in methods:
         regrets, seconds = zip(*[run[name] for run in runs], strict=True)
-        rows.append([name, ", ".join(f"{each:.2f}" for each in regrets), f"{statistics.mean(regrets):.2f}", f"{statistics.median(seconds):.2f}"])
+        rows.append(
+            [
+                name,
+                ", ".join(f"{each:.2f}" for each in regrets),
+                f"{statistics.mean(regrets):.2f}",
+                f"{statistics.median(seconds):.2f}",
+            ]
+        )
     table("Shortest path", ["Method", "Test regret %, seeds 0 to 2", "Mean", "Seconds"], rows)
 
 
@@ -147,7 +173,16 @@ def finite_differences():
                 "theirs": lambda x: tesseract.apply_tesseract(served, {"x": x})["y"],
             }
             times = race_functions(ways, [x], rounds=9)
-        rows += [[f"256 elements, {name}", "tesseract-torch", times[name], times["theirs"], ratio(times["theirs"], times[name])] for name in list(ways)[:2]]
+        rows += [
+            [
+                f"256 elements, {name}",
+                "tesseract-torch",
+                times[name],
+                times["theirs"],
+                ratio(times["theirs"], times[name]),
+            ]
+            for name in list(ways)[:2]
+        ]
 
     def bare_loop():
         point, weights, gradient = x.detach().numpy(), upstream.numpy(), np.empty(256)
@@ -163,18 +198,39 @@ def finite_differences():
     ours = stepper(differences(busy), [x, 1e-4], upstream)
     np.testing.assert_allclose(ours()[1][0], bare_loop(), atol=1e-6)
     times = race({"ours": ours, "bare": bare_loop})
-    rows.append(["A 100 µs function", "a bare NumPy loop", times["ours"], times["bare"], ratio(times["bare"], times["ours"])])
+    rows.append(
+        [
+            "A 100 µs function",
+            "a bare NumPy loop",
+            times["ours"],
+            times["bare"],
+            ratio(times["bare"], times["ours"]),
+        ]
+    )
 
     small = x.detach()[:32].requires_grad_()
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
-        steps = {each: stepper(differences(busy, executor=each), [small, 0.02], upstream[:32]) for each in (pool, None)}
+        steps = {
+            each: stepper(differences(busy, executor=each), [small, 0.02], upstream[:32])
+            for each in (pool, None)
+        }
         times = race(steps, rounds=3, warm=0)
-    rows.append(["A 20 ms function on two processes", "no executor", times[pool], times[None], ratio(times[None], times[pool])])
+    rows.append(
+        [
+            "A 20 ms function on two processes",
+            "no executor",
+            times[pool],
+            times[None],
+            ratio(times[None], times[pool]),
+        ]
+    )
     table("Finite differences (µs)", ["Case", "Against", "gradswap", "Other", "Gain"], rows)
 
     rows = []
     for samples in (2_000, 20_000):
-        step = stepper(grad_from(estimators.smoothed(0.1, samples), numpy=True)(sine), [x], upstream)
+        step = stepper(
+            grad_from(estimators.smoothed(0.1, samples), numpy=True)(sine), [x], upstream
+        )
         microseconds = race({"": step}, rounds=3, warm=0)[""]
         tracemalloc.start()
         step()

@@ -1,10 +1,12 @@
 """grad_from against every other way to swap a gradient."""
 
+import compileall
 import itertools
 import math
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from rivals import detach_trick, function_of, general, on_paper, recomputing
 from timing import memory, optional, race, race_functions, ratio, stepper, table
 from torch import nn
 
+import gradswap
 from gradswap import GradFrom, grad_from, identity
 
 SIZES = {64: (8, 8), 65_536: (256, 256), 4_000_000: (2000, 2000)}
@@ -59,24 +62,48 @@ def randoms(*shapes):
 POINTWISE = {
     "arctangent": (step, arctangent, arctangent_slope),
     "sigmoid(k x), a closure": sigmoid_with(4.0),
-    "fast sigmoid": (step, lambda x: x / (1 + 25 * x.abs()), lambda g, x: g / (1 + 25 * x.abs()) ** 2),
+    "fast sigmoid": (
+        step,
+        lambda x: x / (1 + 25 * x.abs()),
+        lambda g, x: g / (1 + 25 * x.abs()) ** 2,
+    ),
     "tanh": (torch.sign, torch.tanh, lambda g, x: g * (1 - x.tanh() ** 2)),
 }
 # name -> exact, approximation, inputs for a shape
 OTHERS = {
     "softmax": (onehot, lambda x: torch.softmax(x / 0.5, -1), randoms),
-    "matmul": (lambda x, w: x @ w.sign(), lambda x, w: x @ w.tanh(), lambda shape: randoms(shape, (shape[1], min(shape[1], 256)))),
-    "grid_sample": (nearest, bilinear, lambda shape: [torch.randn(1, 1, *shape), (torch.rand(1, *shape, 2) * 2 - 1).requires_grad_()]),
-    "three inputs": (lambda x, w, b: step(x * w + b), lambda x, w, b: torch.sigmoid(x * w + b), lambda shape: randoms(shape, shape[1:], shape[1:])),
+    "matmul": (
+        lambda x, w: x @ w.sign(),
+        lambda x, w: x @ w.tanh(),
+        lambda shape: randoms(shape, (shape[1], min(shape[1], 256))),
+    ),
+    "grid_sample": (
+        nearest,
+        bilinear,
+        lambda shape: [
+            torch.randn(1, 1, *shape),
+            (torch.rand(1, *shape, 2) * 2 - 1).requires_grad_(),
+        ],
+    ),
+    "three inputs": (
+        lambda x, w, b: step(x * w + b),
+        lambda x, w, b: torch.sigmoid(x * w + b),
+        lambda shape: randoms(shape, shape[1:], shape[1:]),
+    ),
 }
 
 
 def approximations():
     rows, gains = [], []
-    for (name, (exact, soft, extra)), (size, shape) in itertools.product((POINTWISE | OTHERS).items(), SIZES.items()):
+    for (name, (exact, soft, extra)), (size, shape) in itertools.product(
+        (POINTWISE | OTHERS).items(), SIZES.items()
+    ):
         inputs = randoms(shape) if name in POINTWISE else extra(shape)
         rivals = general(exact, soft, len(inputs))
-        ways = rivals | {"gradswap": grad_from(soft)(exact), "recorded": grad_from(soft, defer=False)(exact)}
+        ways = rivals | {
+            "gradswap": grad_from(soft)(exact),
+            "recorded": grad_from(soft, defer=False)(exact),
+        }
         if name in POINTWISE:
             ways["paper"] = on_paper(exact, extra)
         times = race_functions(ways, inputs)
@@ -84,16 +111,35 @@ def approximations():
         paper = times.get("paper")
         gains += [best / ours] * (name in POINTWISE and size > 64)
         rows.append(
-            [name, size, ours, *[times.get(each) for each in ("detach trick", "recomputing", "custom_op", "softtorch")],
-             paper, ratio(best, ours), paper and ratio(paper, ours), ratio(times["detach trick"], times["recorded"])]
+            [
+                name,
+                size,
+                ours,
+                *[
+                    times.get(each)
+                    for each in ("detach trick", "recomputing", "custom_op", "softtorch")
+                ],
+                paper,
+                ratio(best, ours),
+                paper and ratio(paper, ours),
+                ratio(times["detach trick"], times["recorded"]),
+            ]
         )
-    header = "Approximation,Elements,gradswap,Detach trick,Recomputing,custom_op,softtorch,Paper,vs best general,vs paper,Recorded route vs detach trick"
+    header = (
+        "Approximation,Elements,gradswap,Detach trick,Recomputing,custom_op,softtorch,Paper,"
+        "vs best general,vs paper,Recorded vs detach trick"
+    )
     table("Approximations (µs)", header.split(","), rows)
-    print(f"\nPointwise, 65,536 elements and up: geometric mean {statistics.geometric_mean(gains):.2f}x, least {min(gains):.2f}x.")
+    mean = statistics.geometric_mean(gains)
+    print(
+        f"\nPointwise, 65,536 elements and up: geometric mean {mean:.2f}x, least {min(gains):.2f}x."
+    )
 
 
 def fused():
-    snntorch, jelly, jax = map(optional, ("snntorch.surrogate", "spikingjelly.activation_based.surrogate", "jax"))
+    snntorch, jelly, jax = map(
+        optional, ("snntorch.surrogate", "spikingjelly.activation_based.surrogate", "jax")
+    )
     ways = {
         "gradswap, fuse=True": grad_from(arctangent, fuse=True)(step),
         "gradswap": grad_from(arctangent)(step),
@@ -110,20 +156,38 @@ def fused():
     steps = {name: stepper(way, [x], upstream) for name, way in ways.items()}
     if jax:
         spike = jax.custom_jvp(lambda x: (x > 0).astype(x.dtype))
-        spike.defjvp(lambda xs, ts: (spike(*xs), jax.jvp(lambda x: jax.numpy.arctan(math.pi * x) / math.pi, xs, ts)[1]))
+        spike.defjvp(
+            lambda xs, ts: (
+                spike(*xs),
+                jax.jvp(lambda x: jax.numpy.arctan(math.pi * x) / math.pi, xs, ts)[1],
+            )
+        )
         forward, backward = jax.jit(spike), jax.jit(lambda x, g: jax.vjp(spike, x)[1](g))
         arrays = [jax.numpy.asarray(each.detach().numpy()) for each in (x, upstream)]
         np.testing.assert_allclose(backward(*arrays)[0], steps["gradswap"]()[1][0], atol=1e-5)
         steps["JAX jit"] = lambda: jax.block_until_ready((forward(arrays[0]), backward(*arrays)))
     CHART.update(times := race(steps, rounds=31))
     rows = [[name, time, ratio(time, times["gradswap, fuse=True"])] for name, time in times.items()]
-    table("A spike with an arctangent gradient, 4,000,000 elements", ["Way", "µs", "Fused gains"], rows)
+    table(
+        "A spike with an arctangent gradient, 4,000,000 elements",
+        ["Way", "µs", "Fused gains"],
+        rows,
+    )
 
 
 def straight_through():
-    ways = {"ours": grad_from(identity)(torch.round), "bare": function_of(torch.round, lambda ctx, g: g, saves=False)}
-    times = {size: race_functions(ways, randoms(shape), seconds=1, rounds=31) for size, shape in SIZES.items()}
-    rows = [[size, each["ours"], each["bare"], ratio(each["bare"], each["ours"])] for size, each in times.items()]
+    ways = {
+        "ours": grad_from(identity)(torch.round),
+        "bare": function_of(torch.round, lambda ctx, g: g, saves=False),
+    }
+    times = {
+        size: race_functions(ways, randoms(shape), seconds=1, rounds=31)
+        for size, shape in SIZES.items()
+    }
+    rows = [
+        [size, each["ours"], each["bare"], ratio(each["bare"], each["ours"])]
+        for size, each in times.items()
+    ]
     table("identity (µs)", ["Elements", "gradswap", "Bare Function", "Ratio"], rows)
 
 
@@ -143,7 +207,10 @@ def interfaces():
     keyword = grad_from(lambda x, k: arctangent(x * k))(lambda x, k=1.0: step(x))
     nested = grad_from(lambda d: arctangent(d["x"][0]))(lambda d: step(d["x"][0]))
     stack = grad_from(identity, wrt="b")(grad_from(arctangent, wrt="x")(lambda x, b: step(x) + b))
-    trick, scaled = detach_trick(step, arctangent), detach_trick(step, lambda x: arctangent(x * 1.0))
+    trick, scaled = (
+        detach_trick(step, arctangent),
+        detach_trick(step, lambda x: arctangent(x * 1.0)),
+    )
     arrays = detach_trick(lambda x: torch.from_numpy(np.sign(x.detach().numpy())), arctangent)
     pairs = {
         "function": (plain, trick),
@@ -155,12 +222,23 @@ def interfaces():
         "nested argument": (lambda x: nested({"x": [x]}), trick),
         "stack of two": (lambda x: stack(x, x), lambda x: trick(x) + x),
         "NumPy": (grad_from(arctangent)(np.sign), arrays),
-        "compiled": (torch.compile(lambda x: plain(x), dynamic=False), torch.compile(lambda x: trick(x), dynamic=False)),
+        "compiled": (
+            torch.compile(lambda x: plain(x), dynamic=False),
+            torch.compile(lambda x: trick(x), dynamic=False),
+        ),
     }
     rows = []
     for name, (ours, theirs) in pairs.items():
-        times = [race_functions({"ours": ours, "theirs": theirs}, randoms(shape)) for shape in SIZES.values()]
-        rows.append([name, *[f"{each['ours']:,.0f} ({ratio(each['theirs'], each['ours'])})" for each in times]])
+        times = [
+            race_functions({"ours": ours, "theirs": theirs}, randoms(shape))
+            for shape in SIZES.values()
+        ]
+        rows.append(
+            [
+                name,
+                *[f"{each['ours']:,.0f} ({ratio(each['theirs'], each['ours'])})" for each in times],
+            ]
+        )
     table("Interfaces: µs, and the gain over the detach trick", ["Interface", *SIZES], rows)
 
 
@@ -176,7 +254,12 @@ def overheads():
     image, grid = torch.randn(8, 3, 256, 256), torch.rand(8, 128, 128, 2, requires_grad=True)
     ways = {"ours": grad_from(bilinear)(crop), "theirs": detach_trick(crop, bilinear)}
     times = race({name: lambda way=way: way(image, grid) for name, way in ways.items()})
-    rows.append(["Crop with grid_sample's gradient, forward, vs the detach trick", ratio(times["theirs"], times["ours"])])
+    rows.append(
+        [
+            "Crop with grid_sample's gradient, forward, vs the detach trick",
+            ratio(times["theirs"], times["ours"]),
+        ]
+    )
 
     k = 1.0
     soft = lambda x: torch.sigmoid(k * x)  # noqa: E731
@@ -193,18 +276,34 @@ def overheads():
                     turn = next(turns)
                     k = 1 + turn * 1e-6 if what == "constant" else 1.0
                     # A stride of its own makes each call new, at the same amount of work.
-                    x = data.as_strided((1, size + turn % 8), (turn, 1)) if what == "shape" else data[:size]
+                    x = (
+                        data.as_strided((1, size + turn % 8), (turn, 1))
+                        if what == "shape"
+                        else data[:size]
+                    )
                     x = x.detach().requires_grad_()
                     torch.autograd.grad(way(x), x, x.detach())
 
                 return run
 
             times = race({name: drifting(way) for name, way in ways.items()}, seconds=1)
-            rows.append([f"A new {what} on every call, {size:,} elements, vs the recomputing Function", ratio(times["theirs"], times["ours"])])
+            rows.append(
+                [
+                    f"A new {what} on every call, {size:,} elements, vs the recomputing Function",
+                    ratio(times["theirs"], times["ours"]),
+                ]
+            )
 
-    program = "import time, numpy, torch; t = time.perf_counter(); import gradswap; print(time.perf_counter() - t)"
-    seconds = statistics.median(float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(5))
-    table("Overheads", ["Case", "Result"], [*rows, ["import gradswap, after torch and NumPy", f"{seconds * 1e3:.0f} ms"]])
+    program = "import time, torch; t = time.time(); import gradswap; print(time.time() - t)"
+    compileall.compile_dir(Path(gradswap.__file__).parent, quiet=1)  # as an installer does
+    seconds = statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(5)
+    )
+    table(
+        "Overheads",
+        ["Case", "Result"],
+        [*rows, ["import gradswap, after torch and NumPy", f"{seconds * 1e3:.0f} ms"]],
+    )
 
 
 def memories():
@@ -213,9 +312,20 @@ def memories():
 
     rows = []
     for name, soft in (("arctangent", arctangent), ("six steps", deep)):
-        ways = {"gradswap": grad_from(soft)(step), "detach trick": detach_trick(step, soft), "recomputing": recomputing(step, soft)}
-        rows += [[name, way, *memory(function, randoms(SIZES[4_000_000]))] for way, function in ways.items()]
-    table("Memory for a 16 MB input (MB)", ["Approximation", "Way", "Saved beyond the input", "Peak"], rows)
+        ways = {
+            "gradswap": grad_from(soft)(step),
+            "detach trick": detach_trick(step, soft),
+            "recomputing": recomputing(step, soft),
+        }
+        rows += [
+            [name, way, *memory(function, randoms(SIZES[4_000_000]))]
+            for way, function in ways.items()
+        ]
+    table(
+        "Memory for a 16 MB input (MB)",
+        ["Approximation", "Way", "Saved beyond the input", "Peak"],
+        rows,
+    )
 
 
 def training():
@@ -246,7 +356,10 @@ def training():
     def trainer(build, swap):
         torch.manual_seed(0)
         model, layers, x = build(swap)
-        optimizer, labels = torch.optim.SGD(nn.ModuleList(layers).parameters(), 1e-3), torch.arange(len(x)) % 10
+        optimizer, labels = (
+            torch.optim.SGD(nn.ModuleList(layers).parameters(), 1e-3),
+            torch.arange(len(x)) % 10,
+        )
 
         def run():
             optimizer.zero_grad()
@@ -264,7 +377,10 @@ def training():
         "Paper": lambda exact, soft: on_paper(exact, slopes[soft]),
     }
     rows = []
-    for name, build in (("Binary MLP, 784-512-512-10, batch 128", quantized), ("Spiking network, 256 neurons, 100 steps, batch 64", spiking)):
+    for name, build in (
+        ("Binary MLP, 784-512-512-10, batch 128", quantized),
+        ("Spiking network, 256 neurons, 100 steps, batch 64", spiking),
+    ):
         runs = {way: trainer(build, swap) for way, swap in swaps.items()}
         losses = [run() for run in runs.values()]
         torch.testing.assert_close(losses, losses[:1] * len(losses), rtol=1e-2, atol=0)

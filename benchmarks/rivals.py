@@ -21,7 +21,10 @@ def detach_trick(exact, soft):
 
 def _recompute(soft, ctx, upstream):
     with torch.enable_grad():
-        inputs = [x.detach().requires_grad_(needed) for x, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=True)]
+        inputs = [
+            x.detach().requires_grad_(needed)
+            for x, needed in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=True)
+        ]
         output = soft(*inputs)
     found = iter(torch.autograd.grad(output, [x for x in inputs if x.requires_grad], upstream))
     return tuple(next(found) if x.requires_grad else None for x in inputs)
@@ -49,7 +52,9 @@ def on_paper(exact, derivative):
 
 def custom_op(exact, soft, count):
     schema = f"({', '.join(f'Tensor x{index}' for index in range(count))}) -> Tensor"
-    operator = torch.library.custom_op(f"rival::op{next(_serials)}", exact, mutates_args=(), schema=schema)
+    operator = torch.library.custom_op(
+        f"rival::op{next(_serials)}", exact, mutates_args=(), schema=schema
+    )
     operator.register_autograd(
         lambda ctx, upstream: _recompute(soft, ctx, upstream),
         setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
@@ -65,5 +70,7 @@ def general(exact, soft, count=1):
         "custom_op": custom_op(exact, soft, count),
     }
     if softtorch:
-        ways["softtorch"] = softtorch.grad_replace(lambda *inputs, forward: (exact if forward else soft)(*inputs))
+        ways["softtorch"] = softtorch.grad_replace(
+            lambda *inputs, forward: (exact if forward else soft)(*inputs)
+        )
     return ways

@@ -13,8 +13,15 @@ def draw(times, file):
     names = sorted(times, key=times.get, reverse=True)
     figure, axes = pyplot.subplots(figsize=(6.4, 3.4), layout="constrained")
     colours = ["tab:orange" if "gradswap" in name else "0.65" for name in names]
-    axes.bar_label(axes.barh(names, [times[name] / 1e3 for name in names], color=colours), fmt="%.1f", padding=3)
-    axes.set(xlabel="forward plus backward, ms", title="A spike with an arctangent gradient, 4,000,000 elements")
+    axes.bar_label(
+        axes.barh(names, [times[name] / 1e3 for name in names], color=colours),
+        fmt="%.1f",
+        padding=3,
+    )
+    axes.set(
+        xlabel="forward plus backward, ms",
+        title="A spike with an arctangent gradient, 4,000,000 elements",
+    )
     axes.title.set_fontsize(10)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file, dpi=120)
@@ -26,7 +33,11 @@ def main():
     import operations
     import torch
 
-    sections = {each.__name__: each for module in (core, operations, black_boxes) for each in module.SECTIONS}
+    sections = {
+        each.__name__: each
+        for module in (core, operations, black_boxes)
+        for each in module.SECTIONS
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}")
     parser.add_argument("--chart", help="where to draw the `fused` section")

@@ -63,7 +63,9 @@ def race_functions(functions, inputs, agree=True, **options):
     def check():
         expected = next(iter(steps.values()))()
         for name, step in steps.items() if agree else ():
-            torch.testing.assert_close(step(), expected, rtol=2e-3, atol=2e-3, msg=lambda m, name=name: f"{name}: {m}")
+            torch.testing.assert_close(
+                step(), expected, rtol=2e-3, atol=2e-3, msg=lambda m, name=name: f"{name}: {m}"
+            )
 
     check()
     times = race(steps, **options)

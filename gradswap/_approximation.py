@@ -74,11 +74,7 @@ class Approximation(Rule):
             self._last = deferred = Deferred(pin, call, share, self.fuse)
         elif call.layout is SINGLE and not deferred.autocast:
             call.repeats = deferred.pull, deferred.serves
-        saved = (
-            inputs
-            if share.owned == share.tensors
-            else [leaves[leaf] for leaf in share.tensors]
-        )
+        saved = inputs if share.owned == share.tensors else [leaves[leaf] for leaf in share.tensors]
         return inputs, saved, deferred.pull
 
     def _record(self, call: Call, share: Share) -> Link | None:

@@ -49,7 +49,8 @@ def attach(rule: Any, call: Call, share: Share) -> Sequence[Tensor]:
 def _cross(
     call: Call, rule: Any, share: Share | None, items: Sequence[Any], like: Tensor | None
 ) -> Any:
-    kinds, flowing, fixed = "", [], []
+    kinds, fixed = "", []
+    flowing: list[Any] = []
     for item in items:
         if isinstance(item, np.ndarray):
             kinds += "a"

@@ -12,7 +12,8 @@ from ._call import Rule
 from ._errors import GradSwapError, name_of
 from ._exact import Batching
 from ._parameters import names_in, read_signature
-from ._swap import Layer, Options, Swap
+from ._stack import Layer, Options
+from ._swap import Swap
 from ._wrapper import swap_of, wrap
 
 P = ParamSpec("P")
@@ -27,7 +28,7 @@ _NO_RULE = (
 
 class Decorator(Protocol):
     @overload
-    def __call__(self, exact: nn.Module, /) -> "GradFrom": ...  # type: ignore[overload-overlap]
+    def __call__(self, exact: nn.Module, /) -> "GradFrom": ...
     @overload
     def __call__(self, exact: Callable[P, R], /) -> Callable[P, R]: ...
 
@@ -181,7 +182,10 @@ def _stack(exact: Any, layer: Layer, options: Options, method: bool) -> Swap:
         _check_exact(exact)
         return Swap(exact, (layer,), options, method)
     merged = [old if new is None else new for new, old in zip(options, inner.options, strict=True)]
-    return Swap(function, (layer, *inner.layers), Options._make(merged), method)
+    alike = function is inner.exact.function and method == inner.method
+    return Swap(
+        function, (layer, *inner.layers), Options._make(merged), method, inner if alike else None
+    )
 
 
 def _check_exact(exact: Any) -> None:
@@ -212,7 +216,8 @@ def _layer(rule: Any, wrt: Wrt, defer: bool | None, fuse: bool) -> Layer:
         raise GradSwapError(f"A {type(rule).__name__} is not a rule. {_NO_RULE}")
     if isinstance(rule, Rule) and (fuse or defer is not None) and rule.reads != "none":
         raise GradSwapError(
-            f"defer and fuse are for approximations, and `{rule.name}` always runs in backward. Leave them out."
+            f"defer and fuse are for approximations, and `{rule.name}` always runs in backward. "
+            "Leave them out."
         )
     if fuse and defer is False:
         raise GradSwapError(

@@ -10,8 +10,9 @@ from torch import Tensor, fx
 
 from . import _torch
 from ._call import Gradients, Pull
+from ._codegen import to_python
 from ._errors import GradSwapError
-from ._simplify import simplify, to_python
+from ._simplify import simplify
 from ._trace import is_plain, separate, trace
 
 # Work is counted in elements, and a pass costs about this many before it touches any.

@@ -1,4 +1,4 @@
-"""The boundary between tensors and arrays. Data is copied both ways, so neither side can corrupt the other."""
+"""The boundary between tensors and arrays. Data is copied both ways, so neither corrupts the other."""
 
 import traceback
 from collections.abc import Callable

@@ -176,7 +176,7 @@ class _Mapped(Job):
                 tensor.dim() >= rank for index, tensor in enumerate(tensors) if index not in full
             ):
                 return None
-            lead = (size,)
+            lead: tuple[int, ...] = (size,)
             full = {
                 i: t.reshape(size, *[1] * (rank - t.dim()), *t.shape[1:]) for i, t in full.items()
             }

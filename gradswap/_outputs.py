@@ -156,7 +156,7 @@ def check_shape(tensor: Tensor, shape: Any, layout: Layout, index: int, title: s
 def _same_shape(one: Any, other: Any) -> bool:
     if is_dynamo_compiling() or not _torch.jit_tracing():
         return one == other
-    with warnings.catch_warnings(action="ignore", category=torch.jit.TracerWarning):
+    with warnings.catch_warnings(action="ignore", category=Warning):
         return one == other  # a check, of which the trace need not know
 
 

@@ -6,6 +6,7 @@ and torch.compile takes it as a constant.
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -297,7 +298,7 @@ class _Planner:
                 hits = self.arguments[name:][:1] if name >= -len(self.arguments) else []
             else:
                 hits = [each for each in self.arguments if name in (each.name, each.group)]
-            declared = [self.spec.parameters, *[rule.parameters for rule in self.spec.rules]]
+            declared = (each.parameters for each in chain[Any]([self.spec], self.spec.rules))
             if not hits and not any(name in names_in(each) for each in declared):
                 raise GradSwapError(
                     f"`{self.spec.name}` has no argument {name!r} in this call. Use a name or "

@@ -20,15 +20,16 @@ MAYBE_IN_PLACE = frozenset(
 ATTRIBUTES = MAYBE_IN_PLACE | frozenset(
     """
     Tensor fft functional linalg nn special e inf nan pi tau items keys values indices append
-    bfloat16 bool complex64 complex128 double float float16 float32 float64 half int int32 int64 long
-    finfo eps tiny promote_types device dim dtype ndim numel shape size is_complex is_floating_point
+    bfloat16 bool complex64 complex128 double float float16 float32 float64 half int int32 int64
+    long finfo eps tiny promote_types device dim dtype ndim numel shape size is_complex
+    is_floating_point
 
     abs absolute acos acosh add addcdiv addcmul angle arccos arcsin arcsinh arctan arctan2 arctanh
     asin asinh atan atan2 atanh ceil clamp clamp_max clamp_min clip complex conj copysign cos cosh
     digamma div divide erf erfc erfinv exp exp2 expit expm1 fabs floor fmod frac hypot imag lerp
-    lgamma log log10 log1p log2 log_ndtr logaddexp logit maximum minimum mul multiply nan_to_num ndtr
-    neg negative polar pow real reciprocal remainder round rsqrt sgn sigmoid sign sin sinc sinh sqrt
-    square sub subtract tan tanh trunc xlogy
+    lgamma log log10 log1p log2 log_ndtr logaddexp logit maximum minimum mul multiply nan_to_num
+    ndtr neg negative polar pow real reciprocal remainder round rsqrt sgn sigmoid sign sin sinc sinh
+    sqrt square sub subtract tan tanh trunc xlogy
 
     eq ge gt isfinite isinf isnan isneginf isposinf le logical_and logical_not logical_or lt ne
     masked_fill where
@@ -47,8 +48,8 @@ ATTRIBUTES = MAYBE_IN_PLACE | frozenset(
 
     T mT broadcast_tensors broadcast_to cat chunk clone concat contiguous detach expand expand_as
     flatten flip gather index_select meshgrid movedim narrow permute repeat reshape reshape_as roll
-    scatter scatter_add select split squeeze stack t take_along_dim tile to transpose type_as unbind atleast_1d cummax cummin
-    unflatten unsqueeze view view_as view_as_complex view_as_real
+    scatter scatter_add select split squeeze stack t take_along_dim tile to transpose type_as unbind
+    atleast_1d cummax cummin unflatten unsqueeze view view_as view_as_complex view_as_real
 
     arange as_tensor eye full full_like linspace new_full new_ones new_tensor new_zeros ones
     ones_like tensor zeros zeros_like

@@ -54,7 +54,9 @@ def shortcut_for(call: Call) -> Shortcut | None:
     def evaluate(values: Sequence[Any], like: Tensor | None) -> Tensor:
         result = call_with(function, selection, values) if selection else function(*values)
         if type(result) is not Tensor or not (
-            result.dtype is like.dtype and result.is_same_size(like) if like is not None else result.is_floating_point()
+            result.dtype is like.dtype and result.is_same_size(like)
+            if like is not None
+            else result.is_floating_point()
         ):
             raise Surprise(result)
         if getrefcount(result) == _UNSHARED and is_private(result):

@@ -41,15 +41,15 @@ class Site(Job):
         self.examples: dict[int, Any] = {}
         self._readers: list[Callable[..., Any]] = []
         for index, item in enumerate(items):
+            tensor: Any = item
+            reader: Callable[[Tensor], Any] = Tensor.detach
             if isinstance(item, torch.SymInt | torch.SymFloat):
                 self.examples[len(tensors)] = _torch.example_value(item)
                 dtype = torch.int64 if isinstance(item, torch.SymInt) else torch.float64
-                tensor, reader = torch.ones((), dtype=dtype, device="cpu") * item, Tensor.item  # type: ignore[arg-type]
+                tensor, reader = torch.ones((), dtype=dtype, device="cpu") * tensor, Tensor.item
             elif isinstance(item, Array):
-                tensor, reader = item.tensor, lambda tensor: tensor.numpy().copy()  # type: ignore[assignment]
-            elif isinstance(item, Tensor):
-                tensor, reader = item, Tensor.detach  # type: ignore[assignment]
-            else:
+                tensor, reader = item.tensor, lambda tensor: tensor.numpy().copy()
+            elif not isinstance(item, Tensor):
                 self._readers.append(held(item))
                 continue
             self.positions[index] = len(tensors)

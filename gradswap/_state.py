@@ -45,7 +45,7 @@ class Reach:
         names = self.attributes().difference(*[code.stored_attributes for code in self.codes()])
         for owner_name, owner in self.objects.values():
             if not isinstance(owner, Tensor):
-                for name in sorted(names):
+                for name in sorted(names - {"__dict__"}):
                     if stored_attribute(owner, name) is not UNBOUND:
                         yield owner_name, owner, name
 
@@ -78,8 +78,8 @@ class Reach:
                     self._add("default", item)
         elif isinstance(value, partial):
             self._visit(value.func, name, space)
-            for key, item in (*enumerate(value.args), *value.keywords.items()):
-                self._add(key if isinstance(key, str) else "self", item)
+            for key, item in (*[("self", each) for each in value.args], *value.keywords.items()):
+                self._add(key, item)
         elif isinstance(value, MethodType):
             self._visit(value.__func__, name, space)
             self._add("self", value.__self__)
@@ -91,19 +91,17 @@ class Reach:
     def _visit_method(self, owner: Any, name: str) -> None:
         method = getattr(type(owner), name, None)
         method = method.fget if isinstance(method, property) else method
-        is_library = (
-            isinstance(owner, Tensor)
-            or hasattr(nn.Module, name)
-            and name not in ("forward", "__call__")
+        is_library = isinstance(owner, Tensor) or (
+            hasattr(nn.Module, name) and name not in ("forward", "__call__")
         )
         if isinstance(method, FunctionType) and not is_library:
             self._visit(method, name, None)
 
     def _add(self, name: str, value: Any) -> None:
-        if hasattr(value, "__dict__") and not isinstance(value, ModuleType | FunctionType):
-            if id(value) not in self.objects:
-                taken = any(name == other for other, _ in self.objects.values())
-                self.objects[id(value)] = (f"{name}{len(self.objects)}" if taken else name), value
+        has_state = hasattr(value, "__dict__") and not isinstance(value, ModuleType | FunctionType)
+        if has_state and id(value) not in self.objects:
+            taken = any(name == other for other, _ in self.objects.values())
+            self.objects[id(value)] = (f"{name}{len(self.objects)}" if taken else name), value
 
 
 def may_write(function: Any) -> bool:
@@ -176,7 +174,7 @@ class Snapshot:
             )
 
     def restore(self) -> Callable[..., Any]:
-        return self._restored(self._function, ())  # type: ignore[no-any-return]
+        return self._restored(self._function, ())
 
     def _restored(self, value: Any, callers: tuple[Any, ...]) -> Any:
         """The callable itself if nothing was rebound, else a copy with the old values."""

@@ -1,31 +1,27 @@
 """An exact function with its stack of rules: it plans each call and picks the route."""
 
-import inspect
-import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from . import _eager, _torch, _transformed
-from ._approximation import Approximation
 from ._backward_rule import Refusal
 from ._call import Call, Rule
-from ._errors import GradSwapError, listing
-from ._exact import Batching, Exact
-from ._native import native, no_native_gradient
+from ._errors import GradSwapError
+from ._exact import Exact
 from ._outputs import has_tensor
-from ._parameters import KEYWORD_ONLY, POSITIONAL, STAR, STAR_STAR, names_in
+from ._parameters import KEYWORD_ONLY, POSITIONAL
 from ._plan import PLAIN_TENSORS, Plan, Spec, describe, interned, make_plan
 from ._portable import portable
-from ._purity import is_immutable
 from ._shortcut import Shortcut, Surprise, shortcut_for
+from ._stack import Layer, Options, rule_for, spec_for
 from ._torch import intercepted
 from ._tree import entries
 
@@ -33,43 +29,25 @@ FORMAT = 1
 _MAX_PLANS = 64
 
 
-class Layer(NamedTuple):
-    """One decorator's rule, as the user gave it."""
-
-    rule: Any
-    wrt: tuple[str | int, ...] | None
-    defer: bool | None
-    fuse: bool
-
-
-class Options(NamedTuple):
-    """What the decorators of a stack declare about the exact function."""
-
-    numpy: bool | None
-    batching: Batching
-    executor: Executor | None
-
-
 class Swap:
     def __init__(
-        self, function: Any, layers: tuple[Layer, ...], options: Options, method: bool
+        self,
+        function: Any,
+        layers: tuple[Layer, ...],
+        options: Options,
+        method: bool,
+        inner: "Swap | None" = None,
     ) -> None:
+        """`inner` has the same function and the last of the layers, and lends their rules."""
         self.layers, self.options, self.method = layers, options, method
         self.exact = exact = Exact(function, *options)
-        owner = getattr(function, "__self__", function)
-        rules = [
-            layer.rule
-            if isinstance(layer.rule, Rule)
-            else Approximation(layer.rule, layer.defer, layer.fuse)
-            for layer in layers
-        ]
-        if not method and not inspect.isfunction(owner):
-            rules = [rule.bound_to(owner) for rule in rules]
-        if exact.numpy and native in rules:
-            raise no_native_gradient(exact.name)
-        self.rules = (*rules, Refusal())  # a share's rule of -1
-        self.spec = exact.spec = interned(self._describe(rules))
-        self._check_names()
+        outer = layers[: len(layers) - len(inner.layers)] if inner else layers
+        rules = [rule_for(layer, exact, method) for layer in outer]
+        specs = tuple(rule.spec(layer.wrt) for rule, layer in zip(rules, outer, strict=True))
+        # The refusal comes last, where a share's rule of -1 finds it.
+        self.rules: tuple[Rule, ...] = (*rules, *(inner.rules if inner else [Refusal()]))
+        self.spec: Spec = interned(spec_for(exact, method, specs, inner.spec if inner else None))
+        exact.spec = self.spec
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._shortcuts: dict[tuple[Any, ...], Shortcut | None] = {}
         # A default that holds a tensor is an argument like any other.
@@ -89,7 +67,7 @@ class Swap:
         if is_dynamo_compiling():
             return _transformed.trace(self.exact, self.rules, values, tuple(kwargs))
 
-        key = tuple(kwargs) if kwargs else ()
+        key: tuple[Any, ...] = tuple(kwargs) if kwargs else ()
         for value in values:
             kind = type(value)
             key += (value.dtype if kind in PLAIN_TENSORS else kind,)
@@ -134,48 +112,6 @@ class Swap:
                 self._shortcuts.clear()
             self._plans[key] = plan
         return Call(self.exact, plan, leaves)
-
-    def _describe(self, rules: list[Rule]) -> Spec:
-        exact = self.exact
-        defaults = dict(zip(names_in(exact.parameters), exact.defaults, strict=True))
-        documented = (
-            re.findall(r"\w+", exact.function.__doc__ or "") if exact.parameters is None else []
-        )
-        return Spec(
-            exact.name,
-            exact.parameters,
-            tuple(
-                name for rule in rules for name in names_in(rule.parameters) if name in documented
-            ),
-            tuple(
-                name
-                for name, default in defaults.items()
-                if exact.is_numpys and _is_numpys_own(name, default)
-            ),
-            tuple(name for name, default in defaults.items() if not is_immutable(default)),
-            self.method,
-            exact.numpy,
-            exact.batched,
-            tuple(rule.spec(layer.wrt) for rule, layer in zip(rules, self.layers, strict=True)),
-        )
-
-    def _check_names(self) -> None:
-        """Refuse an unknown name now, where the signature allows, and not at the first call."""
-        parameters = self.exact.parameters
-        if parameters is None or names_in(parameters, STAR, STAR_STAR):
-            return
-        known = names_in(parameters)[self.method :]
-        asked = [("batching", name, known) for name in self.exact.batched or ()]
-        for rule in self.spec.rules:
-            asked += [
-                ("wrt", name, [*known, *names_in(rule.parameters)]) for name in rule.wrt or ()
-            ]
-        for option, name, allowed in asked:
-            if name not in allowed and name not in range(-len(known), len(known)):
-                raise GradSwapError(
-                    f"{option} names {name!r}, but `{self.exact.name}` has no such argument. "
-                    f"Use a name or position among {listing(known)}."
-                )
 
     def __reduce__(self) -> tuple[Any, ...]:
         layers = [(portable(rule), *rest) for rule, *rest in self.layers]
@@ -225,18 +161,6 @@ def _type_tells_all(value: Any) -> bool:
     if isinstance(value, Tensor):
         return type(value) in PLAIN_TENSORS
     return entries(value) is None
-
-
-def _is_numpys_own(name: str, default: Any) -> bool:
-    return name in (
-        "out",
-        "where",
-        "casting",
-        "order",
-        "dtype",
-        "subok",
-        "signature",
-    ) or not is_immutable(default)
 
 
 @cache

@@ -25,6 +25,7 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 
 _frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
 saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
+_owners = _C.TensorBase._use_count
 _storage_users = _C._storage_Use_Count
 
 
@@ -139,12 +140,12 @@ def is_private(tensor: Tensor) -> bool:
     if type(tensor) is not Tensor or tensor.layout is not torch.strided:
         return False
     storage = tensor.untyped_storage()
-    alone = tensor._use_count() == 1 and _storage_users(storage._cdata) == 2 and storage.resizable()
+    alone = _owners(tensor) == 1 and _storage_users(storage._cdata) == 2 and storage.resizable()
     return alone and (tensor.is_contiguous() or 0 not in tensor.stride())
 
 
 def guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A test that other tensors have the same type, dtype, device, shape and strides, under the same modes."""
+    """A test that other tensors have the same type, dtype, device, layout, shape and strides."""
     sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
     return _C._dynamo.guards.TensorGuards(
         *tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
@@ -162,7 +163,7 @@ def is_requested(node: Any) -> bool:
 def lean_apply(function: Any) -> Callable[..., Any]:
     """A Function's `apply`, with torch's Python layers cut from both directions."""
     function._backward_cls.apply = function.backward
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+    return super(torch.autograd.Function, function).apply
 
 
 def assert_async(condition: Tensor, message: str) -> None:
@@ -181,13 +182,13 @@ def schema_of(operator: Any) -> Any:
 
 def kernel_of(operator: Any) -> Callable[..., Any]:
     """An ATen overload without its Python frame."""
-    return operator._op  # type: ignore[no-any-return]
+    return operator._op
 
 
 def inductor_compile(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:
     from torch import _inductor
 
-    return _inductor.compile(graph, list(inputs))  # type: ignore[return-value]
+    return _inductor.compile(graph, list(inputs))
 
 
 def require_cpp_compiler() -> None:

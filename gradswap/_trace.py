@@ -16,6 +16,7 @@ from ._call import Gradients
 from ._numpy import ConversionWatch
 
 aten = torch.ops.aten
+WIDE = (torch.float32, torch.float64)  # in which a constant may be rounded first
 
 # These give the same data back, or read nothing but shapes and dtypes.
 _UNRECORDED = ("detach", "alias", "promote_types", "result_type", "is_same_size")
@@ -77,7 +78,7 @@ class _Recorder(_torch.DispatchMode):
         if func is aten.lift_fresh.default:  # torch.tensor(...) of constants
             self._note(args[0], self.graph.call_function(aten.clone.default, (args[0].clone(),)))
             return args[0]
-        node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._lift)  # type: ignore[misc]
+        node_args, node_kwargs = fx.node.map_aggregate((args, kwargs), self._lift)
         result = func(*args, **kwargs)
         if torch.Tag.inplace_view in func.tags:
             func = getattr(

@@ -79,7 +79,10 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     count = len([key for key in keys if isinstance(key, int)])
     built = tuple.__new__(kind, items[:count]) if count else object.__new__(kind)
     for key, item in zip(keys[count:], items[count:], strict=True):
-        object.__setattr__(built, key, item)
+        if count:
+            vars(built)[key] = item
+        else:
+            object.__setattr__(built, key, item)
     return built
 
 

@@ -37,7 +37,7 @@ class Swapped(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
         return self._self_swap.call(args, kwargs)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return Swapped
 
     __hash__ = object.__hash__

@@ -84,7 +84,10 @@ def _triangle(x: Tensor, *, alpha: Slope) -> Tensor:
 
 
 def _clipped_identity(x: Tensor, *, low: Slope, high: Slope) -> Tensor:
-    return torch.where(x < low, low, torch.where(x > high, high, x))
+    if isinstance(low, Tensor) or isinstance(high, Tensor):
+        return torch.where(x < low, low, torch.where(x > high, high, x))
+    clipped = x.detach().clamp(low, high)
+    return torch.where(clipped == x, x, clipped)
 
 
 def _scaled(x: Tensor, slope: Slope) -> Tensor:

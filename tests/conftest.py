@@ -5,7 +5,11 @@ from hypothesis import HealthCheck, settings
 from gradswap import _derived, registry
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -27,3 +31,9 @@ def hot(monkeypatch):
 @pytest.fixture(params=[None, False], ids=["default", "recorded"])
 def defer(request):
     return request.param
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--download", action="store_true", help="also run the test that fetches distilgpt2"
+    )

@@ -24,14 +24,23 @@ def oracle(exact, approximate):
 
 
 def expect(tensor, values, **tolerances):
-    assert_close(tensor.detach(), torch.tensor(values, dtype=tensor.dtype), equal_nan=True, **tolerances)
+    assert_close(
+        tensor.detach(), torch.tensor(values, dtype=tensor.dtype), equal_nan=True, **tolerances
+    )
 
 
 def same_bits(a, b):
     assert (a.dtype, a.shape) == (b.dtype, b.shape)
     if not a.numel():
         return
-    a, b = (each.detach().resolve_conj().reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8) for each in (a, b))
+    a, b = (
+        each.detach()
+        .resolve_conj()
+        .reshape(-1)
+        .clone(memory_format=torch.contiguous_format)
+        .view(torch.uint8)
+        for each in (a, b)
+    )
     assert torch.equal(a, b)
 
 
@@ -52,7 +61,9 @@ def saved_by(function, *args):
 
 
 def operators_in(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+    ) as profile:
         function()
     return [event.name for event in profile.events()]
 

@@ -37,11 +37,17 @@ class Named(nn.Module):
             grad_from(surrogates.atan(3.0), fuse=True)(np.sign),
             grad_from(vjp(cube_vjp), numpy=True)(cube),
             grad_from(estimators.finite_difference(bounds=(-9, 9)))(np.sin),
-            grad_from(estimators.interpolate(0.5), batching="elementwise")(functools.partial(np.round, decimals=1)),
-            grad_from(estimators.smoothed(0.5, 4, generator=torch.Generator().manual_seed(0)))(np.floor),
+            grad_from(estimators.interpolate(0.5), batching="elementwise")(
+                functools.partial(np.round, decimals=1)
+            ),
+            grad_from(estimators.smoothed(0.5, 4, generator=torch.Generator().manual_seed(0)))(
+                np.floor
+            ),
             grad_from(estimators.combinatorial(lam=2.0, sigma=0))(np.signbit),
         ]
-        self.child = GradFrom(nn.ReLU(), surrogates.sigmoid(nn.Parameter(torch.tensor(2.0))), defer=True)
+        self.child = GradFrom(
+            nn.ReLU(), surrogates.sigmoid(nn.Parameter(torch.tensor(2.0))), defer=True
+        )
 
     @grad_from(lambda self, x: self.slope * x)
     def method(self, x):

@@ -44,7 +44,9 @@ def test_dataclass_argument():
 
 def test_other_values_pass_untouched():
     token, seen = {"options": [1, 2]}, []
-    f = grad_from(lambda x, token: seen.append(token) or x, numpy=True)(lambda x, token: seen.append(token) or x)
+    f = grad_from(lambda x, token: seen.append(token) or x, numpy=True)(
+        lambda x, token: seen.append(token) or x
+    )
     f(leaf(1.0), token).backward()
     assert len(seen) == 2 and all(each is token for each in seen)
 
@@ -115,7 +117,8 @@ class Callables(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "name", "forward with_self other_name above_class below_class above_static below_static builtin".split()
+    "name",
+    "forward with_self other_name above_class below_class above_static below_static builtin".split(),
 )
 def test_methods(name):
     expected = 3 if name in ("with_self", "above_class") else 1
@@ -131,7 +134,17 @@ class Sign:
 
 @pytest.mark.parametrize(
     "exact",
-    [torch.sign, torch.Tensor.sign, np.sign, abs, functools.partial(np.round, decimals=1), Sign(), Sign().__call__, nn.ReLU(), np.vectorize(round)],
+    [
+        torch.sign,
+        torch.Tensor.sign,
+        np.sign,
+        abs,
+        functools.partial(np.round, decimals=1),
+        Sign(),
+        Sign().__call__,
+        nn.ReLU(),
+        np.vectorize(round),
+    ],
 )
 def test_kinds_of_callable(exact):
     assert slope(grad_from(lambda x: 5 * x)(exact)) == 5
@@ -142,7 +155,11 @@ def test_name_docstring_and_signature():
         """Doc."""
 
     f = grad_from(identity)(quantize)
-    assert (f.__name__, f.__doc__, inspect.signature(f)) == ("quantize", "Doc.", inspect.signature(quantize))
+    assert (f.__name__, f.__doc__, inspect.signature(f)) == (
+        "quantize",
+        "Doc.",
+        inspect.signature(quantize),
+    )
     assert f != quantize and len({f, quantize}) == 2
     assert list(inspect.signature(Callables().with_self).parameters) == ["x"]
 

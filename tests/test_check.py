@@ -12,7 +12,17 @@ import torch.nn.functional as F
 from helpers import counted, leaf
 from torch import nn
 
-from gradswap import GradFrom, GradSwapError, check, estimators, grad_from, identity, native, surrogates, vjp
+from gradswap import (
+    GradFrom,
+    GradSwapError,
+    check,
+    estimators,
+    grad_from,
+    identity,
+    native,
+    surrogates,
+    vjp,
+)
 
 matplotlib.use("Agg")
 W = torch.randn(6, 6, generator=torch.Generator().manual_seed(3))
@@ -49,7 +59,9 @@ GOOD = {
     "argmax, softmax": grad_from(lambda x: (x / scale_of(x)).softmax(-1))(onehot),
     "max, logsumexp": grad_from(lambda x: (x / scale_of(x)).logsumexp(-1))(lambda x: x.amax(-1)),
     "count": grad_from(lambda x: x.sigmoid().sum())(lambda x: (x > 0).sum()),
-    "rank": grad_from(lambda x: ((x[..., None] - x[:, None]) / scale_of(x)).sigmoid().sum(-1), numpy=True)(lambda x: scipy.stats.rankdata(x, axis=-1)),
+    "rank": grad_from(
+        lambda x: ((x[..., None] - x[:, None]) / scale_of(x)).sigmoid().sum(-1), numpy=True
+    )(lambda x: scipy.stats.rankdata(x, axis=-1)),
     "binary layer": grad_from(lambda x: x.tanh() @ W.to(x.dtype))(product),
     "flip": grad_from(lambda x: x.flip(0))(lambda x: x.round().flip(0)),
     "floored square": grad_from(torch.square)(lambda x: x.square().floor()),
@@ -87,7 +99,14 @@ BROKEN = {
 
 @pytest.mark.parametrize(
     ("scale", "dtype"),
-    [(1, torch.float32), (1, torch.float64), (1, torch.bfloat16), (1e-2, torch.float32), (10, torch.float32), (10, torch.float64)],
+    [
+        (1, torch.float32),
+        (1, torch.float64),
+        (1, torch.bfloat16),
+        (1e-2, torch.float32),
+        (10, torch.float32),
+        (10, torch.float64),
+    ],
 )
 @pytest.mark.parametrize("name", [*GOOD, *BROKEN])
 def test_verdict(name, scale, dtype):
@@ -136,7 +155,9 @@ def test_captured_parameters_and_routes():
     assert [name for name, each in report.findings.items() if not each.ok] == ["self.shift"]
     assert "read only by the exact function" in str(report.findings["self.shift"])
     assert "recorded: the approximation reads `self.scale`" in str(report)
-    assert "gets the sum" in str(check(Layer().twice, torch.randn(9), torch.randn(9)).findings["self.scale"])
+    assert "gets the sum" in str(
+        check(Layer().twice, torch.randn(9), torch.randn(9)).findings["self.scale"]
+    )
     assert "deferred" in str(check(GOOD["sign, tanh"], torch.randn(3)))
 
 
@@ -144,7 +165,13 @@ def test_deterministic_and_leaves_everything_alone():
     norm = nn.BatchNorm1d(3)
     f = GradFrom(lambda x: (x + random.random() + np.random.rand() + torch.rand(())).round(), norm)
     x = torch.randn(8, 3, requires_grad=True)
-    state = lambda: (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist(), str(norm.state_dict()), x.tolist())
+    state = lambda: (
+        random.getstate(),
+        np.random.get_state()[1].tolist(),
+        torch.get_rng_state().tolist(),
+        str(norm.state_dict()),
+        x.tolist(),
+    )
     before = state()
     with torch.no_grad():
         report = check(f, x)
@@ -161,8 +188,14 @@ def test_bounded_calls():
 
 def test_plot():
     figure = check(GOOD["sign, tanh"], torch.linspace(-2, 2, 9)).plot()
-    (x, exact), (_, soft), (_, slope) = (line.get_data() for line in (*figure.axes[0].lines, figure.axes[1].lines[0]))
-    np.testing.assert_allclose([exact, soft, slope], [np.sign(x.astype(np.float32)), np.tanh(x), np.cosh(x) ** -2.0], atol=1e-6)
+    (x, exact), (_, soft), (_, slope) = (
+        line.get_data() for line in (*figure.axes[0].lines, figure.axes[1].lines[0])
+    )
+    np.testing.assert_allclose(
+        [exact, soft, slope],
+        [np.sign(x.astype(np.float32)), np.tanh(x), np.cosh(x) ** -2.0],
+        atol=1e-6,
+    )
 
 
 def test_nothing_to_check():

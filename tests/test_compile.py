@@ -13,7 +13,17 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
-from gradswap import GradFrom, GradSwapError, _sites, estimators, grad_from, identity, native, ops, vjp
+from gradswap import (
+    GradFrom,
+    GradSwapError,
+    _sites,
+    estimators,
+    grad_from,
+    identity,
+    native,
+    ops,
+    vjp,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +49,15 @@ def test_numpy_is_never_imitated(backend):
         expect(run(leaf([-27.0, 2.7])), [-3, 2])
 
 
-@pytest.mark.parametrize("transform", [whole, lambda f: whole(f, "inductor"), torch.vmap, lambda f: torch.export.export(GradFrom(f, native), (torch.ones(4),)).module()])
+@pytest.mark.parametrize(
+    "transform",
+    [
+        whole,
+        lambda f: whole(f, "inductor"),
+        torch.vmap,
+        lambda f: torch.export.export(GradFrom(f, native), (torch.ones(4),)).module(),
+    ],
+)
 def test_bits_and_gradients_where_nothing_is_finite(transform):
     f = grad_from(lambda x: x * 2 + torch.inf)(lambda x: -x)
     x = leaf([0.0, torch.inf, 1e-45, 3e38])
@@ -67,7 +85,7 @@ def test_a_cached_compilation_never_calls_another_function(numpy):
     for k in (2.0, 3.0, 5.0):
         f = grad_from(lambda x: -k * x, numpy=numpy)(lambda x: x * k)
         assert run(f, leaf(1.0)) == k and slope(lambda x: run(f, x)) == -k
-        del f
+        f = None
         gc.collect()
 
 
@@ -78,7 +96,9 @@ def test_like_blocks_share_one_compilation():
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("rule", [lambda x, gain, table: x * gain, vjp(lambda g, x, gain: g * gain)])
+@pytest.mark.parametrize(
+    "rule", [lambda x, gain, table: x * gain, vjp(lambda g, x, gain: g * gain)]
+)
 def test_changing_numbers_and_arrays_reach_numpy_code(rule):
     f = grad_from(rule, numpy=True)(lambda x, gain, table: x * gain + table[0])
     counter = CompileCounterWithBackend("aot_eager")
@@ -120,12 +140,16 @@ def test_compiled_code_keeps_no_model_alive():
 
 
 def test_shapes_of_numpy_code_with_no_approximation():
-    f = grad_from(estimators.finite_difference(), numpy=True)(lambda x: (x.sum(0), np.outer(x[:, 0], x[:, 1]), 3))
+    f = grad_from(estimators.finite_difference(), numpy=True)(
+        lambda x: (x.sum(0), np.outer(x[:, 0], x[:, 1]), 3)
+    )
     run = whole(lambda x: f(x * 2)[:2], dynamic=True)
     for rows in (3, 5):
         x = torch.randn(rows, 2, requires_grad=True)
         assert_close(gradients(run(x)[1], x), gradients(4 * x[:, 0].outer(x[:, 1]), x))
-    inverse = grad_from(estimators.finite_difference(), numpy=True)(lambda x: np.linalg.inv(x.reshape(2, 2)))
+    inverse = grad_from(estimators.finite_difference(), numpy=True)(
+        lambda x: np.linalg.inv(x.reshape(2, 2))
+    )
     expect(whole(lambda x: inverse(x), dynamic=True)(leaf([2.0, 0, 0, 4])), [[0.5, 0], [0, 0.25]])
 
 
@@ -136,7 +160,9 @@ def test_shapes_that_depend_on_values_raise():
 
 
 @pytest.mark.parametrize("fullgraph", [True, False])
-@pytest.mark.parametrize("exact", [lambda x: np.fix(x.detach().numpy()), lambda x: np.fix(np.asarray(x.detach()))])
+@pytest.mark.parametrize(
+    "exact", [lambda x: np.fix(x.detach().numpy()), lambda x: np.fix(np.asarray(x.detach()))]
+)
 def test_code_that_converts_its_tensors(exact, fullgraph):
     f = grad_from(identity)(exact)
     x = leaf([2.7, -1.6])
@@ -158,7 +184,9 @@ def test_a_graph_break_falls_back_soundly():
     assert run(leaf(0.0)) == 2 and slope(run, 0.0) == 2
 
 
-@pytest.mark.parametrize("transform", [whole, torch.vmap, lambda f: lambda *a: torch.func.jvp(f, a, a)[1]])
+@pytest.mark.parametrize(
+    "transform", [whole, torch.vmap, lambda f: lambda *a: torch.func.jvp(f, a, a)[1]]
+)
 def test_a_gradient_that_no_rule_supplies_raises(transform):
     f = grad_from(identity)(lambda x, scale: (x / scale).round())
     with pytest.raises(GradSwapError):
@@ -186,18 +214,25 @@ def test_export_keeps_the_gradient_of_plain_example_data():
 
 @pytest.mark.parametrize("gradients_on", [False, True])
 def test_onnx(gradients_on):
-    model = nn.Sequential(nn.Linear(3, 3), GradFrom(ops.heaviside, nn.Sigmoid()), GradFrom(torch.round, identity)).eval()
+    model = nn.Sequential(
+        nn.Linear(3, 3), GradFrom(ops.heaviside, nn.Sigmoid()), GradFrom(torch.round, identity)
+    ).eval()
     x = torch.randn(4, 3)
     with torch.set_grad_enabled(gradients_on):
         proto = torch.onnx.export(model, (x,), dynamo=True, verbose=False).model_proto
     assert "Sigmoid" not in [node.op_type for node in proto.graph.node]
     session = onnxruntime.InferenceSession(proto.SerializeToString())
-    same_bits(torch.from_numpy(session.run(None, {proto.graph.input[0].name: -x.numpy()})[0]), model(-x))
+    same_bits(
+        torch.from_numpy(session.run(None, {proto.graph.input[0].name: -x.numpy()})[0]), model(-x)
+    )
 
 
 def test_jit_trace_never_freezes_converted_values():
     f = grad_from(identity)(lambda x: torch.tensor(np.fix(np.asarray(x.detach()))))
-    with pytest.warns(torch.jit.TracerWarning), pytest.raises(GradSwapError, match="cannot put in a program"):
+    with (
+        pytest.warns(torch.jit.TracerWarning),
+        pytest.raises(GradSwapError, match="cannot put in a program"),
+    ):
         torch.jit.trace(lambda x: f(x), torch.ones(2))
 
 
@@ -219,9 +254,14 @@ class TestVmap:
     def test_batching(self, batching, in_dims, calls):
         exact = counted(np.fmax)
         f = grad_from(lambda a, b: a * b, numpy=True, batching=batching)(lambda a, b: exact(a, b))
-        a, b = (torch.randn(2, 5) if dim is None else torch.randn(3, 4, 2, 5).movedim(1, dim + 1) for dim in in_dims)
+        a, b = (
+            torch.randn(2, 5) if dim is None else torch.randn(3, 4, 2, 5).movedim(1, dim + 1)
+            for dim in in_dims
+        )
         outer = tuple(None if dim is None else 0 for dim in in_dims)
-        run = lambda f: torch.vmap(torch.vmap(f, in_dims), outer)(a.requires_grad_(), b.requires_grad_())
+        run = lambda f: torch.vmap(torch.vmap(f, in_dims), outer)(
+            a.requires_grad_(), b.requires_grad_()
+        )
         y = run(f)
         same_bits(y, run(torch.fmax))
         assert_close(gradients(y, a, b), gradients(run(torch.mul), a, b))
@@ -230,7 +270,10 @@ class TestVmap:
     def test_items_broadcast_within_themselves(self):
         a, b = torch.randn(3, 3), torch.randn(3)
         same_bits(torch.vmap(grad_from(torch.add)(np.add))(a, b), a + b[:, None])
-        same_bits(torch.vmap(lambda b: grad_from(identity)(np.add)(b, np.zeros(3)))(b), b[:, None].expand(3, 3))
+        same_bits(
+            torch.vmap(lambda b: grad_from(identity)(np.add)(b, np.zeros(3)))(b),
+            b[:, None].expand(3, 3),
+        )
 
     def test_false_batching_and_ragged_items_raise(self):
         with pytest.raises(GradSwapError, match="promises a result for each"):
@@ -247,7 +290,9 @@ class TestVmap:
     def test_constant_result_still_gets_a_gradient_per_item(self):
         for rule in (torch.square, vjp(lambda g, x: 2 * g * x)):
             x = leaf([1.0, 2.0])
-            torch.vmap(grad_from(rule)(lambda x: torch.tensor(1.0)))(x).backward(torch.tensor([1.0, 10.0]))
+            torch.vmap(grad_from(rule)(lambda x: torch.tensor(1.0)))(x).backward(
+                torch.tensor([1.0, 10.0])
+            )
             expect(x.grad, [2, 40])
 
     def test_plain_data_runs_no_self_contained_approximation(self):

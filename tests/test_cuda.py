@@ -32,7 +32,9 @@ def test_results_and_gradients_are_on_the_device(f, hot):
     on_gpu = x.detach().cuda().requires_grad_()
     for _ in range(3):
         y = f(on_gpu)
-        assert_close((y, *gradients(y, on_gpu)), [each.cuda() for each in (f(x), *gradients(f(x), x))])
+        assert_close(
+            (y, *gradients(y, on_gpu)), [each.cuda() for each in (f(x), *gradients(f(x), x))]
+        )
 
 
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")

@@ -25,7 +25,9 @@ def step(x):
 
 def warm(f, *args, times=3):
     for _ in range(times):
-        found = gradients(f(*args), *[each for each in args if torch.is_tensor(each) and each.requires_grad])
+        found = gradients(
+            f(*args), *[each for each in args if torch.is_tensor(each) and each.requires_grad]
+        )
     return found
 
 
@@ -41,13 +43,22 @@ def test_hot_by_default_with_no_dead_code():
     assert "aten::atan" in backward_operators(f, x)
     assert_close(warm(f, x, times=130), gradients(arctangent(x), x))
     ran = backward_operators(f, x)
-    assert [name for name in ran if name.startswith("aten::")] == ["aten::mul", "aten::mul", "aten::add", "aten::div"]
+    assert [name for name in ran if name.startswith("aten::")] == [
+        "aten::mul",
+        "aten::mul",
+        "aten::add",
+        "aten::div",
+    ]
 
 
 def test_grid_sample_never_runs_forward(hot):
-    f = grad_from(lambda image, grid: F.grid_sample(image, grid, align_corners=False))(lambda image, grid: image[..., :3, :3])
+    f = grad_from(lambda image, grid: F.grid_sample(image, grid, align_corners=False))(
+        lambda image, grid: image[..., :3, :3]
+    )
     image, grid = torch.randn(1, 2, 8, 8), torch.rand(1, 3, 3, 2, requires_grad=True)
-    assert_close(warm(f, image, grid), gradients(F.grid_sample(image, grid, align_corners=False), grid))
+    assert_close(
+        warm(f, image, grid), gradients(F.grid_sample(image, grid, align_corners=False), grid)
+    )
     ran = operators_in(lambda: warm(f, image, grid, times=1))
     assert "aten::grid_sampler_2d_backward" in ran and "aten::grid_sampler_2d" not in ran
 
@@ -77,7 +88,9 @@ def test_each_set_of_wanted_gradients_and_outputs(hot):
     for _ in range(3):
         for inputs in ((a,), (b,), (a, b)):
             for pick in (lambda y: y[0], lambda y: y[1], sum):
-                assert_close(gradients(pick(f(a, b)), *inputs), gradients(pick(soft(a, b)), *inputs))
+                assert_close(
+                    gradients(pick(f(a, b)), *inputs), gradients(pick(soft(a, b)), *inputs)
+                )
     assert derived_count()
 
 
@@ -86,7 +99,9 @@ def test_hot_function_still_serves_higher_orders_and_modes(hot):
     f, x = grad_from(soft)(step), torch.randn(3, 3, requires_grad=True)
     warm(f, x)
     second = lambda f: gradients(gradients(f(x), x, create_graph=True)[0], x)
-    batched = lambda f: torch.autograd.grad(f(x), x, torch.eye(9).reshape(9, 3, 3), is_grads_batched=True)
+    batched = lambda f: torch.autograd.grad(
+        f(x), x, torch.eye(9).reshape(9, 3, 3), is_grads_batched=True
+    )
     assert_close((second(f), batched(f)), (second(soft), batched(soft)))
     with FlopCounterMode(display=False) as counter:
         warm(f, x, times=1)
@@ -94,7 +109,9 @@ def test_hot_function_still_serves_higher_orders_and_modes(hot):
     with torch.autocast("cpu"):
         results = [f(x) for _ in range(3)]
         expected = soft(x).float()
-    assert_close([gradients(y, x) for y in results], [gradients(expected, x)] * 3, rtol=0.01, atol=0.01)
+    assert_close(
+        [gradients(y, x) for y in results], [gradients(expected, x)] * 3, rtol=0.01, atol=0.01
+    )
 
 
 def test_drifting_constants_and_shapes_do_not_thrash(monkeypatch):
@@ -110,7 +127,9 @@ def test_drifting_constants_and_shapes_do_not_thrash(monkeypatch):
     assert len(traces) == 3 and len(_derived._usage) <= 4096 and derived_count() == 3
 
 
-@pytest.mark.parametrize("soft", [arctangent, lambda x: (3 * x).softmax(-1), lambda x: x.T.tanh().T * 2])
+@pytest.mark.parametrize(
+    "soft", [arctangent, lambda x: (3 * x).softmax(-1), lambda x: x.T.tanh().T * 2]
+)
 @pytest.mark.filterwarnings("ignore:::torch")
 def test_fused(hot, soft):
     f = grad_from(soft, fuse=True)(step)
@@ -130,5 +149,13 @@ for fuse in (False, True):
         f(x).sum().backward()
     print(len(gradswap._derived._traces), "torch._dynamo" in sys.modules)
 """
-    done = subprocess.run([sys.executable, "-c", program], env=os.environ | {"CXX": "absent"}, capture_output=True, text=True)
-    assert done.stdout == "2 False\n" and "GradSwapError: fuse=True needs a C++ compiler" in done.stderr
+    done = subprocess.run(
+        [sys.executable, "-c", program],
+        env=os.environ | {"CXX": "absent"},
+        capture_output=True,
+        text=True,
+    )
+    assert (
+        done.stdout == "2 False\n"
+        and "GradSwapError: fuse=True needs a C++ compiler" in done.stderr
+    )

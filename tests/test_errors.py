@@ -46,30 +46,44 @@ MISUSES = {
     r"Pass `Tanh\(...\)`": lambda: grad_from(nn.Tanh),
     r"Pass `atan\(...\)`": lambda: grad_from(surrogates.atan),
     r"Pass `smoothed\(...\)`": lambda: grad_from(estimators.smoothed),
-    r"wrt names 'scal'.*`exact`.*among `x`, `scale`": lambda: grad_from(identity, wrt="scal")(exact),
+    r"wrt names 'scal'.*`exact`.*among `x`, `scale`": lambda: grad_from(identity, wrt="scal")(
+        exact
+    ),
     r"wrt names 2": lambda: grad_from(identity, wrt=2)(exact),
     r"has no argument 'y'": lambda: run(identity, torch.sign, wrt="y"),
     r"selects no argument": lambda: grad_from(identity, wrt=[]),
-    r"wrt selects `b`, which the approximation does not take": lambda: grad_from(lambda a: a, wrt="b")(lambda a, b: a)(leaf(1.0), leaf(1.0)),
+    r"wrt selects `b`, which the approximation does not take": lambda: grad_from(
+        lambda a: a, wrt="b"
+    )(lambda a, b: a)(leaf(1.0), leaf(1.0)),
     r"is a class.*`forward`": lambda: grad_from(identity)(nn.ReLU),
     r"is a generator.*returns its results": lambda: grad_from(identity)(generator),
     r"is a coroutine.*plain function": lambda: grad_from(identity)(coroutine),
-    r"`exact`.*`<lambda>`.*\(2, 3\).*\(2, 5\).*never broadcast": lambda: run(lambda x: x @ torch.ones(3, 5)),
+    r"`exact`.*`<lambda>`.*\(2, 3\).*\(2, 5\).*never broadcast": lambda: run(
+        lambda x: x @ torch.ones(3, 5)
+    ),
     r"\(2, 1\).*\(2,\)": lambda: run(lambda x: x[:, 0], shape=(2, 1), defer=False),
     r"`identity`.*shape \(\).*\(2, 3\)": lambda: run(identity, torch.sum),
-    r"should be a tuple with entries \[0, 1\].*same structure": lambda: run(torch.tanh, lambda x: (x, x)),
+    r"should be a tuple with entries \[0, 1\].*same structure": lambda: run(
+        torch.tanh, lambda x: (x, x)
+    ),
     r"`output\[1\]` has shape": lambda: run(lambda x: (x, x[0]), lambda x: (x, x), defer=False),
     r"should be a floating tensor.*torch.bool": lambda: run(lambda x: x > 0),
     r"returned only None": lambda: run(lambda x: None),
     r"no number that could carry": lambda: run(identity, lambda x: "text"),
     r"2 floating outputs.*lambda x: \(x, None\)": lambda: run(identity, lambda x: (x, x)),
     r"requires `c`": lambda: run(lambda a, b, c: a),
-    r"`x` has shape \(2, 3\), but its gradient has shape \(3,\)": lambda: run(vjp(lambda g, x: g[0])),
+    r"`x` has shape \(2, 3\), but its gradient has shape \(3,\)": lambda: run(
+        vjp(lambda g, x: g[0])
+    ),
     r"gradient of `x` is asked for, but came as None": lambda: run(vjp(lambda g, x: None)),
     r"one gradient for each of `x`": lambda: run(vjp(lambda g, x: (g, None))),
     r"vjp needs a function": lambda: vjp(3),
-    r"NumPy cannot take `x`.*to_dense": lambda: grad_from(identity, numpy=True)(exact)(torch.eye(2).to_sparse()),
-    r"2\^20 corners of `x`.*1,048,576.*batching.*smoothed": lambda: run(estimators.interpolate(), shape=(20,)),
+    r"NumPy cannot take `x`.*to_dense": lambda: grad_from(identity, numpy=True)(exact)(
+        torch.eye(2).to_sparse()
+    ),
+    r"2\^20 corners of `x`.*1,048,576.*batching.*smoothed": lambda: run(
+        estimators.interpolate(), shape=(20,)
+    ),
     r"2\^5000 corners": lambda: run(estimators.interpolate(), shape=(5000,)),
     r"no gradient of its own": lambda: run(native, np.sign),
     r"NumPy code, so it has no gradient": lambda: run(native, lambda x: x.detach().numpy()),

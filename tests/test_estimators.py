@@ -14,7 +14,12 @@ from torch.testing import assert_close
 from gradswap import GradSwapError, grad_from
 from gradswap.estimators import combinatorial, finite_difference, interpolate, smoothed
 
-ALL = [finite_difference(), finite_difference(method="backward"), interpolate(0.5), smoothed(0.01, 4000)]
+ALL = [
+    finite_difference(),
+    finite_difference(method="backward"),
+    interpolate(0.5),
+    smoothed(0.01, 4000),
+]
 
 
 def swapped(rule, function, **options):
@@ -48,7 +53,9 @@ def test_contract(rule, batching, numpy):
 def test_other_forms(rule, shape, dtype):
     x = torch.ones(shape, dtype=dtype, requires_grad=True)
     y = grad_from(rule, numpy=True)(lambda x: {"y": 2 * np.conj(x), "n": 3})(x)["y"]
-    assert_close(gradients(y, x), gradients(2 * x.conj(), x), rtol=0.1, atol=0.05, check_stride=False)
+    assert_close(
+        gradients(y, x), gradients(2 * x.conj(), x), rtol=0.1, atol=0.05, check_stride=False
+    )
 
 
 @pytest.mark.parametrize("rule", [*ALL, combinatorial()])
@@ -63,7 +70,12 @@ def test_probes_run_only_in_backward_and_corrupt_nothing(rule):
     f, calls = swapped(rule, careless)
     y = f(x, offsets)
     assert len(calls) == 1
-    assert_close(gradients(y, x)[0] if not isinstance(rule, combinatorial) else 4 * uneven(y), 4 * uneven(y), rtol=0.1, atol=0)
+    assert_close(
+        gradients(y, x)[0] if not isinstance(rule, combinatorial) else 4 * uneven(y),
+        4 * uneven(y),
+        rtol=0.1,
+        atol=0,
+    )
     assert all((each[1] == 1).all() for each in calls)
     expect(x, [0.3, 0.6])
 
@@ -73,7 +85,12 @@ def test_probes_run_only_in_backward_and_corrupt_nothing(rule):
 def test_under_vmap(rule, batching):
     f, x = grad_from(rule, numpy=True, batching=batching)(lambda x: 3 * x), torch.randn(3, 2, 2)
     found = torch.vmap(torch.func.grad(lambda x: (f(x) * uneven(x)).sum()))(x)
-    assert_close(found, 3 * uneven(x[0]).expand(3, 2, 2), rtol=0, atol=0.4 if isinstance(rule, smoothed) else 1e-4)
+    assert_close(
+        found,
+        3 * uneven(x[0]).expand(3, 2, 2),
+        rtol=0,
+        atol=0.4 if isinstance(rule, smoothed) else 1e-4,
+    )
 
 
 class TestFiniteDifference:
@@ -83,9 +100,13 @@ class TestFiniteDifference:
     def test_default_accuracy(self, dtype, tolerance, name, how):
         x = torch.linspace(0, 10, 41) if name in ("exp", "sin") else torch.logspace(-3, 5, 41)
         x, ufunc = x.to(dtype).requires_grad_(), getattr(np, name)
-        f = grad_from(finite_difference(), numpy=True)(ufunc if how == "ufunc" else lambda x: ufunc(x))
+        f = grad_from(finite_difference(), numpy=True)(
+            ufunc if how == "ufunc" else lambda x: ufunc(x)
+        )
         y = torch.stack([f(each) for each in x]) if how == "one at a time" else f(x)
-        assert_close(gradients(y, x), gradients(getattr(torch, name)(x), x), rtol=tolerance, atol=1e-9)
+        assert_close(
+            gradients(y, x), gradients(getattr(torch, name)(x), x), rtol=tolerance, atol=1e-9
+        )
 
     @pytest.mark.parametrize(
         ("function", "at", "slope"),
@@ -107,12 +128,22 @@ class TestFiniteDifference:
     )
     def test_step_follows_scale_and_precision(self, function, at, slope):
         exact, x = counted(function), leaf(at)
-        grad_from(finite_difference(), numpy=function not in (torch.square, torch.log))(exact)(x).backward()
-        assert x.grad.item() == pytest.approx(slope, rel=1e-3, abs=1e-6) and exact.calls <= 1 + 2 + 12
+        grad_from(finite_difference(), numpy=function not in (torch.square, torch.log))(exact)(
+            x
+        ).backward()
+        assert (
+            x.grad.item() == pytest.approx(slope, rel=1e-3, abs=1e-6) and exact.calls <= 1 + 2 + 12
+        )
 
     @pytest.mark.parametrize(
         "function",
-        [lambda x: x + np.random.default_rng().normal(), np.floor, lambda x: np.round(x, 1), np.sign, lambda x: np.sin(1e9 * x)],
+        [
+            lambda x: x + np.random.default_rng().normal(),
+            np.floor,
+            lambda x: np.round(x, 1),
+            np.sign,
+            lambda x: np.sin(1e9 * x),
+        ],
     )
     @pytest.mark.parametrize("size", [1, 300])
     def test_noise_and_steps_raise(self, function, size):
@@ -120,7 +151,10 @@ class TestFiniteDifference:
         with pytest.raises(GradSwapError, match="smoothed"):
             grad_from(finite_difference(), numpy=True)(function)(x).sum().backward()
 
-    @pytest.mark.parametrize(("method", "slopes", "calls"), [("central", [6, 6], 4), ("forward", [6.5, 6.25], 3), ("backward", [5.5, 5.75], 3)])
+    @pytest.mark.parametrize(
+        ("method", "slopes", "calls"),
+        [("central", [6, 6], 4), ("forward", [6.5, 6.25], 3), ("backward", [5.5, 5.75], 3)],
+    )
     def test_given_steps_by_argument(self, method, slopes, calls):
         exact, a, b = counted(lambda a, b: a**2 + b**2), leaf(3.0), leaf(3.0)
         rule = finite_difference({"a": 0.5, "b": 0.25}, method=method)
@@ -132,7 +166,12 @@ class TestFiniteDifference:
     def test_bounds(self, method, step):
         f, calls = swapped(finite_difference(step, method=method, bounds=(1, 2)), np.exp)
         x = leaf([1.0, 1 + 1e-9, 1.5, 2.0], torch.float64)
-        assert_close(gradients(f(x), x), gradients(x.exp(), x), rtol=1e-8 if method == "central" else 1e-4, atol=0)
+        assert_close(
+            gradients(f(x), x),
+            gradients(x.exp(), x),
+            rtol=1e-8 if method == "central" else 1e-4,
+            atol=0,
+        )
         assert np.min(calls) >= 1 and np.max(calls) <= 2
         with pytest.raises(GradSwapError, match="outside its bounds"):
             f(x * 2).sum().backward()
@@ -158,16 +197,22 @@ class TestFiniteDifference:
 
     def test_masked_outputs_are_harmless(self):
         x = leaf([1.0, 2.0])
-        grad_from(finite_difference(), numpy=True)(lambda x: x + np.array([0, -np.inf]))(x)[0].backward()
+        grad_from(finite_difference(), numpy=True)(lambda x: x + np.array([0, -np.inf]))(x)[
+            0
+        ].backward()
         expect(x.grad, [1, 0])
 
 
 class TestInterpolate:
     def test_batches_of_points_match_grid_sample(self):
         table = torch.randn(6, 6)
-        f, seen = swapped(interpolate(), lambda p: table.numpy()[tuple(p.astype(int).T)], batching="rows")
+        f, seen = swapped(
+            interpolate(), lambda p: table.numpy()[tuple(p.astype(int).T)], batching="rows"
+        )
         points = torch.cat([torch.rand(20, 2) * 4, torch.tensor([[0.0, 2.5]])]).requires_grad_()
-        sampled = F.grid_sample(table[None, None], points.flip(-1)[None, None] / 2.5 - 1, align_corners=True)
+        sampled = F.grid_sample(
+            table[None, None], points.flip(-1)[None, None] / 2.5 - 1, align_corners=True
+        )
         assert_close(gradients(f(points), points), gradients(sampled.flatten(), points))
         assert len(seen) == 2
 
@@ -179,14 +224,21 @@ class TestInterpolate:
         assert len(seen) <= 17
 
     def test_gradient_does_not_depend_on_what_else_is_asked(self):
-        f, a, b = grad_from(interpolate())(lambda a, b: a.floor() * b.floor()), leaf(0.5), leaf(2.25)
+        f, a, b = (
+            grad_from(interpolate())(lambda a, b: a.floor() * b.floor()),
+            leaf(0.5),
+            leaf(2.25),
+        )
         assert torch.autograd.grad(f(a, b), a)[0] == torch.autograd.grad(f(a, b), (a, b))[0] == 2.25
 
 
 class TestSmoothed:
     @pytest.mark.parametrize("batching", [None, "elementwise"])
     def test_unbiased_within_its_standard_error(self, batching):
-        f, x = grad_from(smoothed(0.5, 50), batching=batching)(lambda x: x > 0), leaf([-0.6, 0.0, 0.3])
+        f, x = (
+            grad_from(smoothed(0.5, 50), batching=batching)(lambda x: x > 0),
+            leaf([-0.6, 0.0, 0.3]),
+        )
         draws = torch.stack([gradients(f(x), x)[0] for _ in range(100)])
         (expected,) = gradients(torch.special.ndtr(x / 0.5), x)
         assert ((draws.mean(0) - expected).abs() < 3 * draws.std(0) / 10).all()
@@ -201,10 +253,19 @@ class TestSmoothed:
         x = torch.randn(1000, requires_grad=True)
         f, seen = swapped(smoothed(samples=4), np.floor)
         draw = lambda seed: (torch.manual_seed(seed), gradients(f(x), x)[0])[1]
-        assert torch.equal(draw(1), draw(1)) and not torch.equal(draw(1), draw(2)) and len(seen) == 4 * 9
+        assert (
+            torch.equal(draw(1), draw(1))
+            and not torch.equal(draw(1), draw(2))
+            and len(seen) == 4 * 9
+        )
         state = torch.get_rng_state()
-        own = [grad_from(smoothed(generator=torch.Generator().manual_seed(5)))(np.floor) for _ in range(2)]
-        assert torch.equal(*[gradients(f(x), x)[0] for f in own]) and torch.equal(state, torch.get_rng_state())
+        own = [
+            grad_from(smoothed(generator=torch.Generator().manual_seed(5)))(np.floor)
+            for _ in range(2)
+        ]
+        assert torch.equal(*[gradients(f(x), x)[0] for f in own]) and torch.equal(
+            state, torch.get_rng_state()
+        )
 
 
 def assign(costs, maximize=False):
@@ -217,7 +278,9 @@ class TestCombinatorial:
     @pytest.mark.parametrize("maximize", [False, True])
     def test_black_box_formula(self, maximize):
         costs, sign = torch.randn(4, 4, requires_grad=True), -1 if maximize else 1
-        y = grad_from(combinatorial(maximize=maximize, lam=5.0, sigma=0), numpy=True)(assign)(costs, maximize)
+        y = grad_from(combinatorial(maximize=maximize, lam=5.0, sigma=0), numpy=True)(assign)(
+            costs, maximize
+        )
         moved = assign((costs + sign * 5 * uneven(y)).detach().numpy(), maximize)
         assert_close(gradients(y, costs)[0], sign * (torch.from_numpy(moved) - y) / 5)
 
@@ -228,7 +291,9 @@ class TestCombinatorial:
         change = float(torch.special.ndtr(torch.tensor([-0.1, 0.4]) / 2**0.5).diff()) / -0.5
         expect(costs.grad, [change, -change], rtol=0, atol=0.03)
 
-    @pytest.mark.parametrize(("scale", "maximize"), itertools.product([0, 1e-3, 1, 1e3], [False, True]))
+    @pytest.mark.parametrize(
+        ("scale", "maximize"), itertools.product([0, 1e-3, 1, 1e3], [False, True])
+    )
     def test_learns_at_any_scale(self, scale, maximize):
         f = grad_from(combinatorial(maximize=maximize), numpy=True)(assign)
         costs, target = (torch.randn(4, 4) * scale).requires_grad_(), torch.eye(4).flip(0)

@@ -30,10 +30,16 @@ def simulate(x, gain=2.0):
 @pytest.fixture(scope="module", params=["threads", "processes", "dask"])
 def executor(request):
     if request.param == "dask":
-        with Client(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as client:
+        with Client(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as client:
             yield client.get_executor()
     else:
-        with ThreadPoolExecutor(3) if request.param == "threads" else ProcessPoolExecutor(2, SPAWN) as pool:
+        with (
+            ThreadPoolExecutor(3)
+            if request.param == "threads"
+            else ProcessPoolExecutor(2, SPAWN) as pool
+        ):
             yield pool
 
 
@@ -47,7 +53,9 @@ def test_executors(executor):
             found += gradients(grad_from(rule, executor=each)(simulate)(x, gain=3.0), x)
         assert torch.equal(*found)
 
-    where = grad_from(interpolate(), numpy=True, executor=executor)(lambda x: x * np.random.default_rng().random())
+    where = grad_from(interpolate(), numpy=True, executor=executor)(
+        lambda x: x * np.random.default_rng().random()
+    )
     assert len(torch.vmap(where)(torch.ones(6)).unique()) == 6
 
     def fails(x):
@@ -56,13 +64,18 @@ def test_executors(executor):
         return x
 
     with pytest.raises(ZeroDivisionError, match="too far") as caught:
-        grad_from(finite_difference(0.5), numpy=True, executor=executor)(fails)(leaf([1.0, 2.0])).sum().backward()
+        grad_from(finite_difference(0.5), numpy=True, executor=executor)(fails)(
+            leaf([1.0, 2.0])
+        ).sum().backward()
     assert "`x[1]`, at x = [1. , 2.5]" in caught.value.__notes__[-1]
 
 
 @pytest.mark.parametrize(
     ("result", "message"),
-    [(lambda x: x * np.nan, r"NaN or infinite.*`x\[0, 1\]`.*2\.5"), (lambda x: x[0], r"shape \(1, 2\).*shape \(2,\).*`x\[0, 1\]`.*2\.5")],
+    [
+        (lambda x: x * np.nan, r"NaN or infinite.*`x\[0, 1\]`.*2\.5"),
+        (lambda x: x[0], r"shape \(1, 2\).*shape \(2,\).*`x\[0, 1\]`.*2\.5"),
+    ],
 )
 def test_bad_probe_is_reported(result, message):
     x = leaf([[1.0, 2.0]])
@@ -75,7 +88,9 @@ def test_bad_probe_is_reported(result, message):
 def test_dead_worker_ends_the_pass():
     x, parent = torch.ones(200, requires_grad=True), os.getpid()
     with ProcessPoolExecutor(1, SPAWN) as pool, pytest.raises(BrokenExecutor):
-        f = grad_from(finite_difference(0.5), numpy=True, executor=pool)(lambda x: x if os.getpid() == parent else os._exit(1))
+        f = grad_from(finite_difference(0.5), numpy=True, executor=pool)(
+            lambda x: x if os.getpid() == parent else os._exit(1)
+        )
         f(x).sum().backward()
     assert x.grad is None
 
@@ -95,7 +110,9 @@ def test_ctrl_c_cancels_the_rest():
     assert len(calls) < 100 and x.grad is None and torch.is_grad_enabled()
 
 
-@pytest.mark.parametrize("rule", [finite_difference(), smoothed(samples=60_000), combinatorial(max_calls=5)])
+@pytest.mark.parametrize(
+    "rule", [finite_difference(), smoothed(samples=60_000), combinatorial(max_calls=5)]
+)
 def test_too_many_calls_are_refused_before_the_first(rule):
     exact, x = counted(lambda x: x), torch.ones(60_000, requires_grad=True)
     state = torch.get_rng_state()
@@ -105,7 +122,9 @@ def test_too_many_calls_are_refused_before_the_first(rule):
 
 
 def test_probes_are_streamed():
-    y = grad_from(finite_difference(0.5), numpy=True)(lambda x: x)(torch.ones(4000, requires_grad=True))
+    y = grad_from(finite_difference(0.5), numpy=True)(lambda x: x)(
+        torch.ones(4000, requires_grad=True)
+    )
     tracemalloc.start()
     y.sum().backward()
     peak = tracemalloc.get_traced_memory()[1]
@@ -113,10 +132,14 @@ def test_probes_are_streamed():
     assert peak < 4000 * 4000 * 8 / 3
 
 
-@pytest.mark.parametrize(("terminal", "delay", "shown"), [(True, 1e-9, True), (True, 60, False), (False, 1e-9, False)])
+@pytest.mark.parametrize(
+    ("terminal", "delay", "shown"), [(True, 1e-9, True), (True, 60, False), (False, 1e-9, False)]
+)
 def test_progress_bar(monkeypatch, terminal, delay, shown):
     screen = type("Screen", (io.StringIO,), {"isatty": lambda self: terminal})()
     monkeypatch.setattr(sys, "stderr", screen)
     monkeypatch.setattr(_prober, "PROGRESS_DELAY", delay)
-    grad_from(finite_difference(0.5))(lambda x: time.sleep(0.02) or x)(torch.ones(4, requires_grad=True)).sum().backward()
+    grad_from(finite_difference(0.5))(lambda x: time.sleep(0.02) or x)(
+        torch.ones(4, requires_grad=True)
+    ).sum().backward()
     assert ("/8" in screen.getvalue()) == shown

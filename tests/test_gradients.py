@@ -42,7 +42,9 @@ def test_upstream_gradient(defer):
 
 def test_every_input(defer):
     x, w, b = leaf(2.0), leaf(0.7), leaf(0.5)
-    y = grad_from(lambda x, w, b: x * w + b, defer=defer)(lambda x, w, b: (x * w).round() + b)(x, w, b)
+    y = grad_from(lambda x, w, b: x * w + b, defer=defer)(lambda x, w, b: (x * w).round() + b)(
+        x, w, b
+    )
     assert y == 1.5
     expect(grad_of_sum(y, x, w, b), [0.7, 2, 1])
 
@@ -130,7 +132,9 @@ class TestCapturedTensors:
 
     def test_default_of_the_exact_function(self):
         w = leaf(2.0)
-        expect(grad_of_sum(grad_from(lambda x, w: x * w)(lambda x, w=w: x)(torch.tensor(3.0)), w), [3])
+        expect(
+            grad_of_sum(grad_from(lambda x, w: x * w)(lambda x, w=w: x)(torch.tensor(3.0)), w), [3]
+        )
 
     def test_bound_method_gives_self_to_those_who_ask(self):
         linear = nn.Linear(1, 1)
@@ -160,7 +164,9 @@ class TestStateAtTheCall:
     def test_loop_variable(self, make):
         x, total = leaf(1.0), 0
         for k in (1.0, 2.0, 4.0):
-            total = total + make({"approximation": lambda x: k * x, "written": lambda g, x: k * g})(x)
+            total = total + make({"approximation": lambda x: k * x, "written": lambda g, x: k * g})(
+                x
+            )
         assert grad_of_sum(total, x) == 7
 
     def test_global(self, monkeypatch):
@@ -254,7 +260,14 @@ class TestChangesInPlace:
         with pytest.raises(GradSwapError, match="defer=False"):
             v.backward()
 
-    @pytest.mark.parametrize("spike", [grad_from(torch.atan, defer=False)(step), grad_from(lambda v: (v * 1).atan() + 0 * WEIGHT)(step), grad_from(lambda v: v.atan() + 0 * WEIGHT)(step)])
+    @pytest.mark.parametrize(
+        "spike",
+        [
+            grad_from(torch.atan, defer=False)(step),
+            grad_from(lambda v: (v * 1).atan() + 0 * WEIGHT)(step),
+            grad_from(lambda v: v.atan() + 0 * WEIGHT)(step),
+        ],
+    )
     def test_recording_cures_it(self, spike):
         x = leaf([1.0])
         v = x * 2
@@ -265,7 +278,10 @@ class TestChangesInPlace:
         with pytest.raises(GradSwapError, match="wrote into an argument"):
             grad_from(torch.tanh)(lambda x: x.round_())(leaf(0.4) * 1)
 
-    @pytest.mark.parametrize("approximation", [nn.ReLU(inplace=True), lambda x: F.relu(x, True), torch.relu_, lambda x: x.clamp_(min=0)])
+    @pytest.mark.parametrize(
+        "approximation",
+        [nn.ReLU(inplace=True), lambda x: F.relu(x, True), torch.relu_, lambda x: x.clamp_(min=0)],
+    )
     def test_approximation_that_writes(self, approximation):
         x = leaf([-1.0, 2.0])
         h = x * 1
@@ -326,7 +342,9 @@ class TestStacking:
         f = grad_from(lambda a: a * w, wrt="a")(lambda a, b: b * w)
         expect(grad_of_sum(f(a, b), w), [5])
 
-    @pytest.mark.parametrize("exact", [np.add, lambda a, b: a > b, lambda a, b: a.detach().numpy() + 1])
+    @pytest.mark.parametrize(
+        "exact", [np.add, lambda a, b: a > b, lambda a, b: a.detach().numpy() + 1]
+    )
     def test_argument_outside_wrt_with_no_gradient_underneath(self, exact):
         a, b = leaf(1.0), leaf(2.0)
         f = grad_from(identity, wrt=0)(exact)
@@ -336,7 +354,10 @@ class TestStacking:
 
     def test_nested_in_an_exact_function(self):
         x, w = leaf(1.4), leaf(2.6)
-        expect(grad_of_sum(grad_from(identity, wrt="x")(lambda x, w: x * ste_round(w))(x, w), x, w), [1, 1.4])
+        expect(
+            grad_of_sum(grad_from(identity, wrt="x")(lambda x, w: x * ste_round(w))(x, w), x, w),
+            [1, 1.4],
+        )
 
     def test_native_under_another_rule(self):
         a, b = leaf(1.0), leaf(2.0)
@@ -345,13 +366,22 @@ class TestStacking:
 
 
 class TestWrittenGradient:
-    @pytest.mark.parametrize("written", [lambda g, a, n, b: (g * b, g * a), lambda g, a, b: {"b": g * a, "a": g * b}, lambda g, *args: [g * args[2], g * args[0]]])
+    @pytest.mark.parametrize(
+        "written",
+        [
+            lambda g, a, n, b: (g * b, g * a),
+            lambda g, a, b: {"b": g * a, "a": g * b},
+            lambda g, *args: [g * args[2], g * args[0]],
+        ],
+    )
     def test_forms(self, written):
         a, b = leaf(2.0), leaf(3.0)
         expect(grad_of_sum(grad_from(vjp(written))(lambda a, n, b: a * b)(a, 5, b), a, b), [3, 2])
 
     def test_nested_argument(self):
-        f = grad_from(vjp(lambda g, d: {"a": g * d["b"], "b": g * d["a"]}))(lambda d: d["a"] * d["b"])
+        f = grad_from(vjp(lambda g, d: {"a": g * d["b"], "b": g * d["a"]}))(
+            lambda d: d["a"] * d["b"]
+        )
         a, b = leaf(2.0), leaf(3.0)
         expect(grad_of_sum(f({"a": a, "b": b}), a, b), [3, 2])
 
@@ -370,10 +400,14 @@ class TestWrittenGradient:
         values, _ = grad_from(vjp(backward), numpy=True)(lambda x: (np.sort(x), np.argsort(x)))(x)
         assert_close(gradients(values, x), gradients(x.sort().values, x))
 
-    @pytest.mark.parametrize("written", [lambda g, x: g * 2 * x.item(), lambda g, x: g * 2 * x.detach().numpy().item()])
+    @pytest.mark.parametrize(
+        "written", [lambda g, x: g * 2 * x.item(), lambda g, x: g * 2 * x.detach().numpy().item()]
+    )
     def test_one_that_leaves_torch_has_no_second_derivative(self, written):
         x = leaf(3.0)
-        (first,) = torch.autograd.grad(grad_from(vjp(written))(torch.square)(x) * x, x, create_graph=True)
+        (first,) = torch.autograd.grad(
+            grad_from(vjp(written))(torch.square)(x) * x, x, create_graph=True
+        )
         with pytest.raises(GradSwapError, match="first derivatives only"):
             first.backward()
 
@@ -392,7 +426,9 @@ class TestPromise:
         x = leaf([3.0])
         expect(grad_of_sum(torch.func.functional_call(f, {"rule.weight": w}, x), x, w), [5, 3])
 
-    @pytest.mark.parametrize("approximation", [lambda x: x * WEIGHT, lambda x, box={"w": WEIGHT}: x * box["w"]])
+    @pytest.mark.parametrize(
+        "approximation", [lambda x: x * WEIGHT, lambda x, box={"w": WEIGHT}: x * box["w"]]
+    )
     def test_any_other_tensor_raises(self, approximation):
         with pytest.raises(GradSwapError, match="leave out defer=True"):
             grad_from(approximation, defer=True)(step)(leaf(1.0)).backward()

@@ -52,13 +52,17 @@ def test_numpy_projection_with_a_written_gradient():
         found.square().sum().backward()
 
 
-@pytest.mark.parametrize("ask", [lambda y, c: torch.autograd.grad(y, c), lambda y, c: y.backward(inputs=[c])])
+@pytest.mark.parametrize(
+    "ask", [lambda y, c: torch.autograd.grad(y, c), lambda y, c: y.backward(inputs=[c])]
+)
 class TestOnlyTheRequestedGradient:
     def inputs(self):
         return leaf(0.5), leaf(1.5), leaf(2.5)
 
     def test_approximation(self, ask, defer):
-        f = grad_from(lambda a, b, c: a.tanh() + b.sigmoid() + F.softplus(c), defer=defer)(lambda a, b, c: a + b + c)
+        f = grad_from(lambda a, b, c: a.tanh() + b.sigmoid() + F.softplus(c), defer=defer)(
+            lambda a, b, c: a + b + c
+        )
         a, b, c = self.inputs()
         y = f(a, b, c)
         ran = operators_in(lambda: ask(y, c))
@@ -74,10 +78,15 @@ class TestOnlyTheRequestedGradient:
 
     def test_estimator(self, ask):
         seen = []
-        f = grad_from(estimators.finite_difference(0.25))(lambda a, b, c: seen.append((a, b, c)) or a * b * c)
+        f = grad_from(estimators.finite_difference(0.25))(
+            lambda a, b, c: seen.append((a, b, c)) or a * b * c
+        )
         a, b, c = self.inputs()
         ask(f(a, b, c), c)
-        assert [[t.item() for t in each] for each in seen[1:]] == [[0.5, 1.5, 2.75], [0.5, 1.5, 2.25]]
+        assert [[t.item() for t in each] for each in seen[1:]] == [
+            [0.5, 1.5, 2.75],
+            [0.5, 1.5, 2.25],
+        ]
 
     def test_stacked_interpolations(self, ask):
         seen = []

@@ -46,7 +46,12 @@ def soft_topk(x):
 
 def sliced(x):
     corners = (x[:, :2] + 4).round().long().tolist()
-    return torch.stack([image[:, top : top + 3, left : left + 4] for image, (top, left) in zip(IMAGES.to(x.dtype), corners, strict=True)])
+    return torch.stack(
+        [
+            image[:, top : top + 3, left : left + 4]
+            for image, (top, left) in zip(IMAGES.to(x.dtype), corners, strict=True)
+        ]
+    )
 
 
 def blended(x):
@@ -64,18 +69,44 @@ OPERATIONS = {
     "floor": (ops.floor, torch.floor, lambda x: x),
     "ceil": (ops.ceil, torch.ceil, lambda x: x),
     "sign": (ops.sign, torch.sign, F.hardtanh),
-    "heaviside": (ops.heaviside, lambda x: torch.heaviside(x, x.new_ones(())), lambda x: torch.atan(math.pi * x) / math.pi),
+    "heaviside": (
+        ops.heaviside,
+        lambda x: torch.heaviside(x, x.new_ones(())),
+        lambda x: torch.atan(math.pi * x) / math.pi,
+    ),
     "fake_quantize": (
         partial(ops.fake_quantize, scale=0.3, zero_point=1, qmin=-4, qmax=3),
-        lambda x: (((x.double() / 0.3).round().clamp(-5, 2) + 0).to(torch.promote_types(x.dtype, torch.float32)) * 0.3).to(x.dtype),
+        lambda x: (
+            ((x.double() / 0.3).round().clamp(-5, 2) + 0).to(
+                torch.promote_types(x.dtype, torch.float32)
+            )
+            * 0.3
+        ).to(x.dtype),
         lambda x: x.clamp(-1.5, 0.6),
     ),
-    "argmax_onehot": (ops.argmax_onehot, lambda x: F.one_hot(x.argmax(-1), 4).to(x.dtype), lambda x: x.softmax(-1)),
-    "topk_mask": (partial(ops.topk_mask, k=2), lambda x: (x > x.median(-1, keepdim=True).values).to(x.dtype), soft_topk),
-    "sort": (ops.sort, lambda x: x.sort().values, lambda x: ((-(x.sort().values[..., None] - x[:, None]).abs()).softmax(-1) * x[:, None]).sum(-1)),
+    "argmax_onehot": (
+        ops.argmax_onehot,
+        lambda x: F.one_hot(x.argmax(-1), 4).to(x.dtype),
+        lambda x: x.softmax(-1),
+    ),
+    "topk_mask": (
+        partial(ops.topk_mask, k=2),
+        lambda x: (x > x.median(-1, keepdim=True).values).to(x.dtype),
+        soft_topk,
+    ),
+    "sort": (
+        ops.sort,
+        lambda x: x.sort().values,
+        lambda x: ((-(x.sort().values[..., None] - x[:, None]).abs()).softmax(-1) * x[:, None]).sum(
+            -1
+        ),
+    ),
     "rank": (
         ops.rank,
-        lambda x: torch.tensor(scipy.stats.rankdata(x.double(), axis=-1), dtype=torch.promote_types(x.dtype, torch.float32)),
+        lambda x: torch.tensor(
+            scipy.stats.rankdata(x.double(), axis=-1),
+            dtype=torch.promote_types(x.dtype, torch.float32),
+        ),
         lambda x: (x[..., None] - x[:, None]).sigmoid().sum(-1),
     ),
     "vector_quantize": (quantize_vectors, nearest, lambda x: x),
@@ -94,7 +125,12 @@ class TestContract:
         tolerance = 1e-5 if dtype.itemsize > 2 else 0.06
         for _ in range(2):
             same_bits(y := operation(x), value(x.detach()))
-            assert_close(gradients(y, x)[0].float(), gradients(soft(wide), wide)[0], rtol=tolerance, atol=tolerance)
+            assert_close(
+                gradients(y, x)[0].float(),
+                gradients(soft(wide), wide)[0],
+                rtol=tolerance,
+                atol=tolerance,
+            )
         assert derived_count() or name in ("round", "floor", "ceil", "vector_quantize")
 
     @pytest.mark.parametrize("shape", [(), (0, 4), (3, 0)])
@@ -115,7 +151,9 @@ class TestContract:
             lambda f: pickle.loads(pickle.dumps(f)),
             lambda f: lambda x: torch.vmap(f)(torch.stack([-x, x]))[1],
             lambda f: torch.compile(lambda x: f(x * 1), fullgraph=True, backend="aot_eager"),
-            lambda f: torch.compile(lambda x: f(x * 1), fullgraph=True, backend="aot_eager", dynamic=True),
+            lambda f: torch.compile(
+                lambda x: f(x * 1), fullgraph=True, backend="aot_eager", dynamic=True
+            ),
         ],
         ids=["pickle", "vmap", "compile", "dynamic"],
     )
@@ -135,7 +173,9 @@ class TestContract:
 @pytest.mark.parametrize("name", ["argmax_onehot", "topk_mask", "sort", "rank"])
 def test_ties_masks_and_dims(name):
     operation = OPERATIONS[name][0]
-    x = leaf([[1, 1, 1, 1], [2, -math.inf, 2, 0], [-math.inf, 0, -math.inf, -math.inf], [-math.inf] * 4])
+    x = leaf(
+        [[1, 1, 1, 1], [2, -math.inf, 2, 0], [-math.inf, 0, -math.inf, -math.inf], [-math.inf] * 4]
+    )
     y = operation(x, temperature=0.01)
     assert gradients(y, x)[0].isfinite().all() and not y.isnan().any()
     if name in ("argmax_onehot", "topk_mask"):
@@ -148,7 +188,10 @@ def test_ties_masks_and_dims(name):
 
 def test_descending():
     x = torch.randn(5, requires_grad=True)
-    for found, expected in [(ops.sort(x, descending=True), ops.sort(x).flip(0)), (ops.rank(x, descending=True), 6 - ops.rank(x))]:
+    for found, expected in [
+        (ops.sort(x, descending=True), ops.sort(x).flip(0)),
+        (ops.rank(x, descending=True), 6 - ops.rank(x)),
+    ]:
         assert_close((found, *gradients(found, x)), (expected, *gradients(expected, x)))
 
 
@@ -156,16 +199,38 @@ class TestFakeQuantize:
     @pytest.mark.parametrize("scale", [0.1, 0.3, 0.007])
     def test_values_equal_torchs(self, scale):
         x = torch.cat([torch.randn(5000) * 20 * scale, (torch.arange(-40, 40) + 0.5) * scale])
-        same_bits(ops.fake_quantize(x, scale, 3, qmin=-32, qmax=31), torch.fake_quantize_per_tensor_affine(x, scale, 3, -32, 31))
-        x, scales, zeros = x.reshape(4, -1), torch.arange(1, 5) * scale, torch.arange(4, dtype=torch.int32)
-        same_bits(ops.fake_quantize(x, scales, zeros, qmin=0, qmax=15, axis=0), torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, 0, 15))
+        same_bits(
+            ops.fake_quantize(x, scale, 3, qmin=-32, qmax=31),
+            torch.fake_quantize_per_tensor_affine(x, scale, 3, -32, 31),
+        )
+        x, scales, zeros = (
+            x.reshape(4, -1),
+            torch.arange(1, 5) * scale,
+            torch.arange(4, dtype=torch.int32),
+        )
+        same_bits(
+            ops.fake_quantize(x, scales, zeros, qmin=0, qmax=15, axis=0),
+            torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, 0, 15),
+        )
 
     @pytest.mark.parametrize("scaled", [False, True])
     def test_gradients_equal_torchs_learnable_operator(self, scaled):
         scale, zero = leaf([0.1, 0.2]), leaf([1.0, 0.0])
-        x = torch.cat([torch.rand(2, 50) - 0.5, torch.tensor([[9.0, -9.0]] * 2)], 1).requires_grad_()
-        found = gradients(ops.fake_quantize(x, scale, zero, qmin=-8, qmax=7, axis=0, scale_gradient=scaled), x, scale, zero)
-        expected = gradients(torch._fake_quantize_learnable_per_channel_affine(x, scale, zero, 0, -8, 7, 1.0), x, scale, zero)
+        x = torch.cat(
+            [torch.rand(2, 50) - 0.5, torch.tensor([[9.0, -9.0]] * 2)], 1
+        ).requires_grad_()
+        found = gradients(
+            ops.fake_quantize(x, scale, zero, qmin=-8, qmax=7, axis=0, scale_gradient=scaled),
+            x,
+            scale,
+            zero,
+        )
+        expected = gradients(
+            torch._fake_quantize_learnable_per_channel_affine(x, scale, zero, 0, -8, 7, 1.0),
+            x,
+            scale,
+            zero,
+        )
         assert_close(found, (expected[0], expected[1] / (52 * 7) ** (scaled / 2), expected[2]))
 
     def test_closed_range_and_infinities(self):
@@ -176,7 +241,9 @@ class TestFakeQuantize:
     @pytest.mark.parametrize("qmax", [3, 127])
     @pytest.mark.parametrize("scale", [[0.3], [[0.2], [0.4], [0.1]]])
     def test_check_approves_a_learned_scale(self, qmax, scale):
-        report = check(ops.fake_quantize, torch.randn(3, 40), torch.tensor(scale), qmin=-qmax, qmax=qmax)
+        report = check(
+            ops.fake_quantize, torch.randn(3, 40), torch.tensor(scale), qmin=-qmax, qmax=qmax
+        )
         assert report.ok, report
 
 
@@ -185,7 +252,10 @@ def test_codes_and_images_get_their_own_gradient():
     y, indices = ops.vector_quantize(x, codes, rotation=True)
     assert_close(gradients(y, x, codes), (uneven(y), *gradients(codes[indices], codes)))
     images = IMAGES[:1].clone().requires_grad_()
-    assert_close(gradients(ops.crop(images, leaf([[-5.0, 1.2]]), 2), images), gradients(images[..., :2, 1:3], images))
+    assert_close(
+        gradients(ops.crop(images, leaf([[-5.0, 1.2]]), 2), images),
+        gradients(images[..., :2, 1:3], images),
+    )
 
 
 @pytest.mark.parametrize(
@@ -221,10 +291,18 @@ class TestSurrogates:
         x = leaf([-math.inf, -6e4, -5, -1, -0.2, -0.0, 0, 0.1, 1, 300, math.inf], dtype)
         spike = pickle.loads(pickle.dumps(grad_from(factory(*slope))(ops.heaviside)))
         expected = (uneven(x) * SLOPES[factory](x.detach().double(), *slope)).to(dtype)
-        assert_close(gradients(spike(x), x)[0], expected, rtol=1e-5 if dtype is torch.float32 else 1e-2, atol=1e-3 if dtype is torch.float16 else 1e-7)
+        assert_close(
+            gradients(spike(x), x)[0],
+            expected,
+            rtol=1e-5 if dtype is torch.float32 else 1e-2,
+            atol=1e-3 if dtype is torch.float16 else 1e-7,
+        )
 
     def test_learnable_slope(self, factory):
-        spike, x = GradFrom(ops.heaviside, factory(nn.Parameter(torch.tensor(2.0)))), torch.tensor([0.1, -math.inf])
+        spike, x = (
+            GradFrom(ops.heaviside, factory(nn.Parameter(torch.tensor(2.0)))),
+            torch.tensor([0.1, -math.inf]),
+        )
         (slope,) = spike.parameters()
         spike(x).sum().backward()
         difference = (factory(2.001)(x.double()) - factory(1.999)(x.double())).sum() / 0.002

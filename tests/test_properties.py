@@ -26,7 +26,9 @@ def make(shape, dtype, layout):
     if layout == "sliced":
         return torch.randn(*shape, 2).to(dtype)[..., 1]
     tensor = torch.randn(shape[::-1] if layout == "transposed" else shape).to(dtype)
-    return tensor.permute(*reversed(range(len(shape)))) if layout == "transposed" and shape else tensor
+    return (
+        tensor.permute(*reversed(range(len(shape)))) if layout == "transposed" and shape else tensor
+    )
 
 
 layouts = st.sampled_from(["contiguous", "transposed", "expanded", "sliced"])
@@ -61,14 +63,21 @@ def test_routes_match_the_oracle(shape, dtype, layout, packings, wrts, defer, ke
     for k, wrt in [*reversed(list(enumerate(wrts, 1))), (0, None)]:
         owned = left & set({None: "ab", 0: "a"}.get(wrt, wrt))
         left -= owned
-        part = (soft(k) if k else exact)(pack_a(a if "a" in owned else a.detach()), pack_b(b if "b" in owned else b.detach()))
+        part = (soft(k) if k else exact)(
+            pack_a(a if "a" in owned else a.detach()), pack_b(b if "b" in owned else b.detach())
+        )
         wanted = wanted + oracle(torch.zeros_like(value), part)
 
     same_bits(y, value)
     found, expected = (gradients(each, *inputs, create_graph=True) for each in (y, wanted))
     assert_close(found, expected)
     if dtype is not torch.bfloat16:
-        assert_close(gradients(found[0] * y, *inputs), gradients(expected[0] * wanted, *inputs), rtol=1e-4, atol=1e-4)
+        assert_close(
+            gradients(found[0] * y, *inputs),
+            gradients(expected[0] * wanted, *inputs),
+            rtol=1e-4,
+            atol=1e-4,
+        )
 
 
 STEPS = [
@@ -140,7 +149,9 @@ def test_hot_matches_cold(hot, steps, dtype, layouts, both, threads):
         assert_close(list(tensors), before, rtol=0, atol=0)
 
     cases = [[make((4, 4), dtype, layout) for layout in layouts] for _ in range(5)]
-    cases[0][1] = cases[0][0] if layouts[0] == layouts[1] else cases[0][1]  # traced with one tensor twice
+    cases[0][1] = (
+        cases[0][0] if layouts[0] == layouts[1] else cases[0][1]
+    )  # traced with one tensor twice
     compare(cases[0])
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(compare, cases[1:]))

@@ -27,7 +27,12 @@ def through_torch(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-COPIERS = [copy.deepcopy, through_torch, lambda m: pickle.loads(pickle.dumps(m)), lambda m: pickle.loads(cloudpickle.dumps(m))]
+COPIERS = [
+    copy.deepcopy,
+    through_torch,
+    lambda m: pickle.loads(pickle.dumps(m)),
+    lambda m: pickle.loads(cloudpickle.dumps(m)),
+]
 
 
 @pytest.mark.parametrize("copier", COPIERS)
@@ -60,9 +65,12 @@ def test_stored_models_still_open(file):
 
 
 def test_lambda_from_a_script_opens_in_another(tmp_path):
-    save = "import torch as t, gradswap; K = 3; t.save(gradswap.grad_from(lambda x: t.tanh(K * x))(t.sign), 'f.pt')"
+    save = "import torch as t, gradswap; K = 3\n"
+    save += "t.save(gradswap.grad_from(lambda x: t.tanh(K * x))(t.sign), 'f.pt')"
     subprocess.run([sys.executable, "-c", save], cwd=tmp_path, check=True)
-    assert torch.func.grad(torch.load(tmp_path / "f.pt", weights_only=False))(torch.tensor(0.0)) == 3
+    assert (
+        torch.func.grad(torch.load(tmp_path / "f.pt", weights_only=False))(torch.tensor(0.0)) == 3
+    )
 
 
 def test_a_schedule_still_reaches_a_copy():

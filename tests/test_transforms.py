@@ -13,7 +13,13 @@ from gradswap import GradSwapError
 TEXT = (Path(__file__).parents[1] / "docs" / "transforms.md").read_text()
 HEADER, _, *ROWS = [line.strip("| ").split(" | ") for line in TEXT.split("\n\n")[2].splitlines()]
 CELLS = [
-    pytest.param(transform, build, KINDS[kind], row[HEADER.index(f"{rule}, {kind}")], id=f"{row[0]}-{index}-{rule}-{pattern}-{kind}")
+    pytest.param(
+        transform,
+        build,
+        KINDS[kind],
+        row[HEADER.index(f"{rule}, {kind}")],
+        id=f"{row[0]}-{index}-{rule}-{pattern}-{kind}",
+    )
     for row in ROWS
     for index, transform in enumerate(TRANSFORMS[row[0]])
     for rule, patterns in RULES.items()
@@ -32,7 +38,7 @@ def test_cell(transform, build, kind, promise):
     torch.compiler.reset()
     x = torch.tensor([[1.35, -0.7, 2.7], [-1.45, 0.4, -3.6]])
     if promise == "error":
-        with pytest.raises(GradSwapError, match="`(fix_\\w+|g|swapped|<lambda>)`"):
+        with pytest.raises(GradSwapError, match=r"`(fix_\w+|g|swapped|<lambda>)`"):
             transform(build(*kind), x)
         return
     values, derivatives = transform(build(*kind), x)

@@ -72,15 +72,23 @@ def test_nested_outputs(mode, defer):
 
     @grad_from(approximation, defer=defer)
     def f(x):
-        return {"pair": Pair(x.round(), x.argmax()), "result": Result(1.5), "list": [x + 1, np.ones(2)]}
+        return {
+            "pair": Pair(x.round(), x.argmax()),
+            "result": Result(1.5),
+            "list": [x + 1, np.ones(2)],
+        }
 
     x = leaf([0.4, 1.6])
     with mode():
         y = f(x)
     assert isinstance(y["pair"], Pair) and y["pair"].count.dtype is torch.int64
-    assert y["result"].label == "ok" and y["result"].value.dtype is y["list"][1].dtype is torch.float32
+    assert (
+        y["result"].label == "ok" and y["result"].value.dtype is y["list"][1].dtype is torch.float32
+    )
     if mode is nullcontext:
-        (y["pair"].value.sum() + y["result"].value * 10 + y["list"][0].sum() + y["list"][1][0]).backward()
+        (
+            y["pair"].value.sum() + y["result"].value * 10 + y["list"][0].sum() + y["list"][1][0]
+        ).backward()
         expect(x.grad, [37, 32])
 
 
@@ -118,7 +126,9 @@ def test_an_index_is_never_rounded():
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
-@pytest.mark.parametrize("exact", [lambda x: x, lambda x: x[:], lambda x: x[:1].expand(2), torch.exp])
+@pytest.mark.parametrize(
+    "exact", [lambda x: x, lambda x: x[:], lambda x: x[:1].expand(2), torch.exp]
+)
 def test_result_can_be_changed_in_place(mode, exact, defer):
     x = leaf([1.0, 2.0])
     with mode():
@@ -151,7 +161,9 @@ def test_ordinary_input_in_other_forms(shape, exact, defer):
 def test_straight_through_saves_nothing_and_allocates_once():
     x = torch.randn(2**20, requires_grad=True)
     made = []
-    y, saved = saved_by(grad_from(identity)(lambda x: (r := x.round(), made.append(r.data_ptr()))[0]), x)
+    y, saved = saved_by(
+        grad_from(identity)(lambda x: (r := x.round(), made.append(r.data_ptr()))[0]), x
+    )
     assert not saved and made == [y.data_ptr()]
 
 

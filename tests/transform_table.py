@@ -87,13 +87,17 @@ def stacked(exact, numpy):
 
 
 def nested_outputs(exact, numpy):
-    f = grad_from(lambda x: {"y": soft(x), "at": None}, numpy=numpy)(lambda x: {"y": exact(x), "at": x.argmax()})
+    f = grad_from(lambda x: {"y": soft(x), "at": None}, numpy=numpy)(
+        lambda x: {"y": exact(x), "at": x.argmax()}
+    )
     return Host(lambda h: f(h)["y"])
 
 
 def estimated(exact, numpy):
     # On a grid of whole numbers, trunc's interpolant is the identity.
-    return Host(grad_from(estimators.interpolate(), numpy=numpy, batching="elementwise")(exact), lambda h: h)
+    return Host(
+        grad_from(estimators.interpolate(), numpy=numpy, batching="elementwise")(exact), lambda h: h
+    )
 
 
 # column -> how to build each of its call patterns
@@ -105,7 +109,11 @@ RULES = {
         "stacked": stacked,
         "nested": nested_outputs,
     },
-    "vjp": {"function": lambda exact, numpy: Host(grad_from(vjp(soft_vjp_numpy if numpy else soft_vjp), numpy=numpy)(exact))},
+    "vjp": {
+        "function": lambda exact, numpy: Host(
+            grad_from(vjp(soft_vjp_numpy if numpy else soft_vjp), numpy=numpy)(exact)
+        )
+    },
     "estimator": {"function": estimated},
 }
 KINDS = {"torch": (fix_torch, False), "NumPy": (fix_numpy, True)}
@@ -168,7 +176,9 @@ def ensemble(model, x):
 
 
 def nested_vmap(model, x):
-    return backward(model, x, lambda x: func.vmap(func.vmap(model, 1), 2)(torch.stack([x.T, -x.T], 2)))
+    return backward(
+        model, x, lambda x: func.vmap(func.vmap(model, 1), 2)(torch.stack([x.T, -x.T], 2))
+    )
 
 
 def compiled(function, model, **options):
@@ -187,7 +197,14 @@ def dynamic(model, x):
 def exported(model, x, strict):
     program = model if model.reference else torch.export.export(model, (x,), strict=strict).module()
     y = program(x := (x * -1.5).requires_grad_())
-    return y, {name: g for (name, _), g in zip([("x", x), *program.named_parameters()], torch.autograd.grad(y, [x, *program.parameters()], uneven(y)), strict=True)}
+    return y, {
+        name: g
+        for (name, _), g in zip(
+            [("x", x), *program.named_parameters()],
+            torch.autograd.grad(y, [x, *program.parameters()], uneven(y)),
+            strict=True,
+        )
+    }
 
 
 def exported_for_inference(model, x):
@@ -239,21 +256,42 @@ TRANSFORMS = {
         lambda m, x: (x, func.jacfwd(m)(x)),
         linearize,
     ],
-    "`grad`, `vjp`, `jacrev`": [lambda m, x: (x, func.grad(loss(m))(x)), func_vjp, lambda m, x: (x, func.jacrev(m)(x))],
+    "`grad`, `vjp`, `jacrev`": [
+        lambda m, x: (x, func.grad(loss(m))(x)),
+        func_vjp,
+        lambda m, x: (x, func.jacrev(m)(x)),
+    ],
     "`jacrev` twice": [lambda m, x: (x, func.jacrev(func.jacrev(loss(m)))(x))],
-    "`hessian`, `jacfwd` twice": [lambda m, x: (x, func.hessian(loss(m))(x)), lambda m, x: (x, func.jacfwd(func.jacfwd(loss(m)))(x))],
+    "`hessian`, `jacfwd` twice": [
+        lambda m, x: (x, func.hessian(loss(m))(x)),
+        lambda m, x: (x, func.jacfwd(func.jacfwd(loss(m)))(x)),
+    ],
     "`vmap`, `functional_call`": [nested_vmap, per_sample, ensemble],
     "`compile`: Inductor, `aot_eager`, dynamic shapes": [
         lambda m, x: backward(m, x, compiled(m, m, backend="inductor")),
         lambda m, x: backward(m, x, compiled(m, m)),
         dynamic,
     ],
-    "`compile` around `grad`, `vmap`": [lambda m, x: (x, compiled(func.vmap(func.grad(lambda r: m(r).sum())), m)(x))],
-    "`compile` around `jvp`": [lambda m, x: compiled(lambda x: func.jvp(m, (x,), (x.cos(),)), m)(x)],
-    "`export` with gradients": [lambda m, x: exported(m, x, False), lambda m, x: exported(m, x, True)],
+    "`compile` around `grad`, `vmap`": [
+        lambda m, x: (x, compiled(func.vmap(func.grad(lambda r: m(r).sum())), m)(x))
+    ],
+    "`compile` around `jvp`": [
+        lambda m, x: compiled(lambda x: func.jvp(m, (x,), (x.cos(),)), m)(x)
+    ],
+    "`export` with gradients": [
+        lambda m, x: exported(m, x, False),
+        lambda m, x: exported(m, x, True),
+    ],
     "`export` under `no_grad`": [exported_for_inference],
     "`jit.trace`": [jit_trace],
-    "autocast": [lambda m, x: autocast(m, x, torch.bfloat16), lambda m, x: autocast(m, x, torch.float16)],
-    "checkpointing, `save_on_cpu`": [lambda m, x: checkpointed(m, x, True), lambda m, x: checkpointed(m, x, False), offloaded],
+    "autocast": [
+        lambda m, x: autocast(m, x, torch.bfloat16),
+        lambda m, x: autocast(m, x, torch.float16),
+    ],
+    "checkpointing, `save_on_cpu`": [
+        lambda m, x: checkpointed(m, x, True),
+        lambda m, x: checkpointed(m, x, False),
+        offloaded,
+    ],
     "meta device": [meta],
 }

@@ -44,9 +44,7 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 def _judge(subject: Subject, target: Target, note: tuple[bool, str] | None) -> Finding:
     finding = Finding(target.name)
-    estimated = any(
-        isinstance(each, Estimator) for each in subject.rules()
-    )
+    estimated = any(isinstance(each, Estimator) for each in subject.rules())
     upstreams = subject.random_upstreams(_FEW_SKETCHES if estimated else _SKETCHES)
     try:
         gradients = subject.gradients(target, upstreams)

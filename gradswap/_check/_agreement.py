@@ -17,7 +17,7 @@ _TRIALS, _LINE_SEARCH = 4, (0.03, 0.1, 0.3, 1.0, 3.0)
 
 
 class Response(NamedTuple):
-    index: int
+    element: int
     step: float  # the smallest that moves the value
     near: Tensor  # the change per unit at that step
     far: Tensor  # and at the next one
@@ -76,7 +76,7 @@ def judge_agreement(
         return
     if sum(each.smooth for each in silent) > 0.6 * min(_SILENT_COLUMNS, int((strength == 0).sum())):
         finding.problems.append(
-            f"`{target.element(silent[0].index)}` moves the exact value steadily, but its gradient is zero"
+            f"`{target.element(silent[0].element)}` moves the exact value steadily, but its gradient is zero"
         )
 
     moving = responses(strength > 0.01 * strength.max(), _COLUMNS)
@@ -86,7 +86,7 @@ def judge_agreement(
         )
         return
     measured = torch.stack([upstreams @ (each.near + each.far) for each in moving])
-    claimed = torch.stack([sketch[:, each.index] for each in moving])
+    claimed = torch.stack([sketch[:, each.element] for each in moving])
     cosines = _cosine(measured, claimed)
     for row, each in enumerate(
         () if estimated else moving
@@ -94,7 +94,7 @@ def judge_agreement(
         column = each.near + each.far
         if (gradient := subject.gradients(target, column[None] / column.norm())) is not None:
             cosines[row] = (
-                (gradient[0, each.index] / claimed[row].square().mean().sqrt())
+                (gradient[0, each.element] / claimed[row].square().mean().sqrt())
                 .nan_to_num(0)
                 .clamp(-1, 1)
             )
@@ -116,7 +116,7 @@ def judge_agreement(
     elif not steady:
         finding.notes.append("the exact function is rough in it, so the agreement is a weak guide")
     elif not estimated and (agreement < 0.15 or astray.sum() > 0.2):
-        worst = target.element(moving[int((weights * (1 - cosines)).argmax())].index)
+        worst = target.element(moving[int((weights * (1 - cosines)).argmax())].element)
         finding.problems.append(
             f"its gradient does not follow the exact function, as at `{worst}`: it has the wrong sign "
             "there, or belongs to another element"
@@ -128,9 +128,9 @@ def _cosine(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _descent(subject: Subject, target: Target, step: float) -> tuple[float, float]:
-    """The share of a squared distance to a nearby value that the best step against the gradient removes, and along it."""
+    """The share of an exact loss that the best step removes: against the gradient, and along it."""
     point, finite = flat(target.tensor), subject.base.isfinite()
-    drops = []
+    drops: list[Tensor] = []
     for trial in range(2 * _TRIALS):
         shift = (
             step

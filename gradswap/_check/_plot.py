@@ -50,7 +50,7 @@ def _slice(subject: Subject, target: Target) -> tuple[int, int, Tensor]:
     central = (point - finite.median()).abs().argsort(stable=True)[:8].tolist()
     response = next(filter(None, (respond(subject, target, index) for index in central)), None)
     index, output = (
-        (response.index, int(response.near.abs().argmax())) if response else (central[0], 0)
+        (response.element, int(response.near.abs().argmax())) if response else (central[0], 0)
     )
     centre = float(point[index].nan_to_num(0, 0, 0))
     radius = (

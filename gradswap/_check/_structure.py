@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -96,12 +97,9 @@ def _batching_holds(subject: Subject, call: Call) -> bool:
         if len(sizes) > 1 or sizes == {()}:
             return False
         # The first rows alone; a random function draws the same noise for them.
-        halves = [slice(1), slice((len(whole[0]) + 1) // 2)]
-        if not all(
-            _same(outputs(lambda t, rows=rows: t[rows]), [each[rows] for each in whole])
-            for rows in halves
-        ):  # type: ignore[misc]
-            return False
+        for rows in (slice(1), slice((len(whole[0]) + 1) // 2)):
+            if not _same(outputs(itemgetter(rows)), [each[rows] for each in whole]):
+                return False
         shape = (len(whole[0]),)
     else:
         shape = torch.broadcast_shapes(*[call.leaves[at].shape for at in batched])

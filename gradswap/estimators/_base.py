@@ -37,7 +37,9 @@ class Estimator(BackwardRule):
                 # It speeds up the many small steps; torch code might keep what it makes there.
                 with torch.inference_mode(request.exact.numpy), torch.no_grad():
                     found = self.estimate(prober)
-                estimates = {leaf: prober.as_gradient(leaf, each.clone()) for leaf, each in found.items()}
+                estimates = {
+                    leaf: prober.as_gradient(leaf, each.clone()) for leaf, each in found.items()
+                }
         return [
             estimates[leaf] if leaf in estimates else torch.zeros_like(leaves[leaf])
             for leaf in request.wanted

@@ -43,8 +43,7 @@ class _Trial(NamedTuple):
 
 
 class Calibration:
-    def __init__(
-        self, prober: Prober, boxes: dict[int, Box], central: bool) -> None:
+    def __init__(self, prober: Prober, boxes: dict[int, Box], central: bool) -> None:
         self.prober, self.power = prober, 1 / 3 if central else 1 / 2
         self.boxes = {leaf: box.keeping_sign() for leaf, box in boxes.items()}
         self.names = listing(map(prober.path, boxes))
@@ -74,7 +73,9 @@ class Calibration:
         steady = min(30 * eps ** (1 - self.power), _USABLE_FOR_FEW)  # as good as rounding allows
         if default.roughness <= steady:
             return default.steps
-        small = any(((box.point != 0) & (box.point.abs() < floor)).any() for box in self.boxes.values())
+        small = any(
+            ((box.point != 0) & (box.point.abs() < floor)).any() for box in self.boxes.values()
+        )
         for candidate in [(ratio, 0.0)] * (small and default.slope != 0) + [(coarse, 1.0)]:
             if min(trial.roughness for trial in trials) > steady:
                 trials.append(self._trial(*candidate))

@@ -54,7 +54,10 @@ class Prober:
         self.groups = self._find_groups()
         sizes = [self.leaves[leaf].numel() for leaf in plan.tensors]
         self.size = max(1, sum(sizes) + sum(each.numel() for each in self.upstream))
-        self.points = {leaf: self.coordinates(leaf, self.leaves[leaf]) for leaf in {*self.wanted, *self.variables}}
+        self.points = {
+            leaf: self.coordinates(leaf, self.leaves[leaf])
+            for leaf in {*self.wanted, *self.variables}
+        }
         self._bar: Any = None
 
     def _find_groups(self) -> tuple[int, ...]:
@@ -249,7 +252,10 @@ class Prober:
         for index, (value, upstream) in enumerate(
             zip(values, self.upstream, strict=True) if finite else ()
         ):
-            if not np.isfinite(value.numpy()).all() and (bad := ~value.isfinite() & (upstream != 0)).any():
+            if (
+                not np.isfinite(value.numpy()).all()
+                and (bad := ~value.isfinite() & (upstream != 0)).any()
+            ):
                 raise GradSwapError(
                     f"{self.title}: `{self.request.layout.path(index)}` is NaN or infinite for "
                     f"{describe(int(bad.nonzero()[0, 0]))}. Keep the probes inside the function's "
@@ -281,7 +287,7 @@ class Prober:
 
 def _wide(tensor: Tensor) -> Tensor:
     if tensor.is_complex():
-        return tensor.cpu().resolve_conj().cdouble()
+        return tensor.cpu().resolve_conj().to(torch.complex128)
     return tensor.cpu().double()
 
 

@@ -1,0 +1,196 @@
+"""What gradswap assumes of each private torch name."""
+
+import numpy as np
+import pytest
+import torch
+from helpers import leaf
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from gradswap import _torch
+
+
+def inside(transform, probe):
+    """What the probe sees of the argument, when a transform calls it."""
+    seen = []
+    transform(lambda x: seen.append(probe(x)) or x * 2)(torch.ones(2))
+    return seen[0]
+
+
+def within(make_context):
+    def transform(function):
+        def run(x):
+            with make_context():
+                return function(x)
+
+        return run
+
+    return transform
+
+
+STATES = {
+    "plain": (lambda f: f, ""),
+    "vmap": (torch.vmap, "functorch_active under_functorch intercepted backward_is_watched"),
+    "dual": (within(forward_ad.dual_level), "forward_mode intercepted backward_is_watched"),
+    "fake": (
+        within(lambda: FakeTensorMode(allow_non_fake_inputs=True)),
+        "faking count_dispatch_modes intercepted backward_is_watched",
+    ),
+    "make_fx": (make_fx, "recording_graph count_dispatch_modes intercepted backward_is_watched"),
+    "jit": (lambda f: lambda x: torch.jit.trace(f, x), "jit_tracing intercepted"),
+    "autocast": (within(lambda: torch.autocast("cpu")), "any_autocast backward_is_watched"),
+}
+FLAGS = sorted({name for _, names in STATES.values() for name in names.split()})
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_flags(state):
+    transform, names = STATES[state]
+    assert inside(transform, lambda x: {name for name in FLAGS if getattr(_torch, name)()}) == set(
+        names.split()
+    )
+
+
+def test_dynamo_watches():
+    seen = []
+
+    @torch.compiler.disable(recursive=False)
+    def after_a_break():
+        seen.append(_torch.dynamo_watches())
+
+    torch.compile(lambda: after_a_break(), backend="eager")()
+    after_a_break()
+    assert seen == [True, False]
+
+
+def test_trace_time():
+    calls = []
+    constant = _torch.trace_time(lambda: calls.append(1) or 3)
+    f = torch.compile(lambda x: x * constant(), fullgraph=True, backend="eager")
+    assert f(torch.ones(())) + f(torch.ones(())) == 6 and calls == [1]
+
+
+def test_unwrapping():
+    plain, batched = inside(torch.vmap, _torch.unwrap)
+    assert plain.shape == (2,) and batched and not inside(torch.func.jacrev, _torch.unwrap)[1]
+    assert inside(lambda f: torch.func.jacrev(torch.vmap(f)), _torch.needs_gradient) and not inside(
+        torch.vmap, _torch.needs_gradient
+    )
+
+
+def test_modes_can_be_left():
+    def values(x):
+        with _torch.without_functorch():
+            return _torch.unwrap(x)[0].detach().numpy().tolist()
+
+    assert inside(torch.func.jacrev, values) == [1, 1]
+    with FakeTensorMode(), _torch.without_dispatch_modes():
+        assert type(torch.ones(1)) is torch.Tensor
+
+
+def test_legacy_batching():
+    x, seen = leaf([1.0]), []
+    (y := x * 2).register_hook(lambda g: seen.append(_torch.is_legacy_batched(g)))
+    torch.autograd.grad(y, x, torch.ones(2, 1), is_grads_batched=True)
+    assert seen == [True] and not _torch.is_legacy_batched(x)
+
+
+def test_versions():
+    x = torch.ones(3)
+    witness = _torch.version_witness(x)
+    x[:1].add_(1)
+    assert _torch.versions([x, witness], [0, 1]) == 2 and not witness.numel() and x.numel() == 3
+
+
+def test_hooks_and_grad_mode():
+    assert not _torch.saved_tensor_hooks(True)
+    with torch.autograd.graph.save_on_cpu(), torch.enable_grad():
+        _torch.set_grad_enabled(False)
+        assert _torch.saved_tensor_hooks(True) and not torch.is_grad_enabled()
+
+
+def test_is_private():
+    x = torch.ones(2)
+    transposed = torch.ones(2, 2).T.detach()
+    assert _torch.is_private(x) and _torch.is_private(transposed)
+    view = x[:1]
+    shared = [x, view, torch.from_numpy(np.ones(2)), torch.ones(1).expand(2).detach()]
+    assert not any(map(_torch.is_private, shared))
+
+
+def test_guard():
+    x = torch.ones(2, 2)
+    fits = _torch.guard_for([x])
+    others = [
+        x.T,
+        x.double(),
+        x[:1],
+        x.to("meta"),
+        x.to_sparse(),
+        torch._neg_view(x),
+        torch.nn.Parameter(x, False),
+    ]
+    assert fits(x + 1) and not any(map(fits, others))
+
+
+def test_lean_function_and_requests():
+    seen = []
+
+    class Sum(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            return a + b
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append([_torch.is_requested(node) for node, _ in ctx.next_functions])
+            return grad, 2 * grad
+
+    apply, a, b = _torch.lean_apply(Sum), leaf(1.0), leaf(1.0)
+    apply(a, b).backward(inputs=[a])
+    apply(a * 1, b).backward()
+    assert _torch.differentiate([apply(a, b)], [torch.tensor(3.0)], [b, leaf(0.0)], False) == (
+        6,
+        None,
+    )
+    assert seen == [[True, False], [True, True], [False, True]]
+
+
+def test_operators():
+    operator = torch.ops.aten.mul_.Tensor
+    assert (
+        _torch.schema_of(operator).is_mutable and _torch.kernel_of(operator)(torch.ones(()), 3) == 3
+    )
+    with pytest.raises(RuntimeError, match="the message"):
+        _torch.assert_async(torch.tensor(False), "the message")
+
+
+def test_dispatch_mode():
+    class Count(_torch.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args)
+
+    x, seen = torch.ones(1), []
+    with Count():
+        x.sin()
+    assert seen == [torch.ops.aten.sin.default]
+
+
+def test_example_value():
+    assert (
+        inside(
+            lambda f: make_fx(f, tracing_mode="symbolic"),
+            lambda x: _torch.example_value(x.shape[0] + 1),
+        )
+        == 3
+    )
+
+
+def test_inductor():
+    _torch.require_cpp_compiler()
+    x = torch.arange(4.0)
+    assert torch.equal(
+        _torch.inductor_compile(make_fx(lambda x: [x * 2 + 1])(x), [x])(x)[0], x * 2 + 1
+    )
