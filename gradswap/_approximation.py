@@ -8,11 +8,12 @@ from typing import Any, Self
 from torch import Tensor
 
 from . import _autocast
+from ._builtins import describe_builtin
 from ._call import Call, Carrier, Link, Rule, link_directly, link_to
 from ._deferred import Deferred, Promised
 from ._errors import GradSwapError, name_of
 from ._outputs import SINGLE, cast_like, is_live, line_up, module_parameters, zero_carrier
-from ._parameters import call_with, read_signature, required_in, takes_one_tensor
+from ._parameters import call_with, read_signature, required_in
 from ._plan import Share, values_from
 from ._purity import Pin
 from ._state import may_write
@@ -27,7 +28,8 @@ class Approximation(Rule):
         self.function, self.defer, self.fuse = function, defer, fuse
         self.name = name_of(function)
         self.parameters = read_signature(function)[0]
-        self.unary = self.parameters is None and takes_one_tensor(function)
+        if self.parameters is None:
+            self.builtin = describe_builtin(function)
         self.writes = may_write(function)
         self._pin = Pin(function)
         self._last: Deferred | None = None

@@ -115,7 +115,7 @@ class BackwardRule(Rule):
 
 
 def variables(call: Call, share: Share) -> list[int]:
-    named = call.exact.spec.rules[share.rule].wrt is not None
+    named = call.exact.sealed.spec.rules[share.rule].wrt is not None
     return [leaf for leaf in share.owned if named or _torch.needs_gradient(call.leaves[leaf])]
 
 

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Sequence
+from enum import Enum
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,6 +18,8 @@ from ._exact import Exact
 from ._outputs import Layout, convert
 from ._plan import Share, make_plan, share_of
 from ._tree import unflatten
+
+_LITERALS = (str, bytes, complex, slice, range, Enum, torch.dtype, torch.device)
 
 
 class _CompileError(GradSwapError, AssertionError):
@@ -55,17 +58,24 @@ def _cross(
         if isinstance(item, np.ndarray):
             kinds += "a"
             flowing.append(torch.from_numpy(item))
-        elif isinstance(item, Tensor | int | float):
+        elif isinstance(item, (Tensor, int, float)):
             kinds += "t"
             flowing.append(item)
         else:
+            literal = item is None or isinstance(item, _LITERALS)
             kinds += "o"
-            fixed.append(item)
-    for each in (call.exact, rule, *fixed):
-        id(each)  # makes Dynamo guard on the very object
+            fixed.append((item,) if literal else id(item))
     layout = None if rule is None else (call.layout.tree, call.layout.floating)
     part = None if share is None else (share.rule, share.title, share.owned)
-    handle = _open(call.exact, rule, call.plan.signature, part, layout, kinds, *fixed)
+    handle = _open(
+        id(call.exact),
+        0 if rule is None else id(rule),
+        call.plan.signature,
+        part,
+        layout,
+        kinds,
+        *fixed,
+    )
     tensors = _pass(handle, like, *flowing)
     return getattr(call.exact, _outcome(handle)), tensors
 
@@ -86,7 +96,7 @@ class _Crossing:
             _sites.held(rule),
             list(map(_sites.held, fixed)),
         )
-        self.plan, self.layout, self.kinds = make_plan(exact.spec, signature), layout, kinds
+        self.plan, self.layout, self.kinds = make_plan(exact.sealed.spec, signature), layout, kinds
         self.share = part and share_of(self.plan, *part)
         self.outcome: Any = ()
 
@@ -111,10 +121,14 @@ _handles = itertools.count()
 
 
 @_torch.trace_time
-def _open(exact: Exact, *description: Any) -> int:
+def _open(
+    exact_id: int, rule_id: int, signature: Any, part: Any, layout: Any, kinds: str, *fixed: Any
+) -> int:
+    exact, rule = _torch.by_id(exact_id), _torch.by_id(rule_id) if rule_id else None
+    objects = [each[0] if isinstance(each, tuple) else _torch.by_id(each) for each in fixed]
     torch.compiler.allow_in_graph(_pass)  # not at import, which would load Dynamo
     handle = next(_handles)
-    _crossings[handle] = _Crossing(exact, *description)
+    _crossings[handle] = _Crossing(exact, rule, signature, part, layout, kinds, *objects)
     weakref.finalize(exact, _crossings.pop, handle)
     return handle
 

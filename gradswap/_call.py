@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from ._builtins import Builtin
 from ._errors import GradSwapError
 from ._exact import Exact
 from ._outputs import SINGLE, Layout
@@ -61,10 +62,10 @@ class Rule:
     owns = "all"  # see RuleSpec
     reads = "all"
     parameters: Parameters = ()
-    unary = False
+    builtin = Builtin()
 
     def spec(self, wrt: tuple[str | int, ...] | None) -> RuleSpec:
-        return RuleSpec(self.name, self.owns, self.reads, self.parameters, self.unary, wrt)
+        return RuleSpec(self.name, self.owns, self.reads, self.parameters, self.builtin, wrt)
 
     def bound_to(self, owner: Any) -> Self:
         """The rule for an exact function that is a bound method of `owner`, or `owner` itself."""

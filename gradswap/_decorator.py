@@ -145,6 +145,23 @@ class GradFrom(nn.Module):
                 raise
             return getattr(self._modules["exact"], name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        exact = self.__dict__.get("_modules", {}).get("exact")
+        if name in ("exact", "rule") and name not in self._modules and "swap" in self.__dict__:
+            if not isinstance(value, nn.Module):
+                raise GradSwapError(
+                    f"`{name}` can only be replaced by a module. Build a new GradFrom."
+                )
+        elif not name.startswith("_") and name not in (
+            *self.__dict__,
+            *dir(type(self)),
+            *self._modules,
+            "swap",
+        ):
+            if hasattr(exact, name):  # a schedule for `bits` must reach the module that reads it
+                return setattr(exact, name, value)
+        super().__setattr__(name, value)
+
     def extra_repr(self) -> str:
         return ", ".join([self.swap.exact.name, *[rule.name for rule in self.swap.spec.rules]])
 

@@ -11,14 +11,14 @@ from torch import Tensor
 from ._errors import GradSwapError, name_of
 from ._numpy import is_numpy_callable, suggest_numpy, to_array
 from ._parameters import call_with, read_signature
-from ._plan import Plan, Spec, values_from
+from ._plan import Plan, Sealed, values_from
 from ._state import Reach
 
 Batching = str | dict[str, str] | None
 
 
 class Exact:
-    spec: Spec  # with its rules; set by the swap
+    sealed: Sealed  # its spec, with the rules; set by the swap
 
     def __init__(
         self, function: Any, numpy: bool | None, batching: Batching, executor: Executor | None

@@ -7,7 +7,7 @@ from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from . import _torch
@@ -67,7 +67,7 @@ def convert(result: Any, arguments: Sequence[Any], name: str) -> tuple[list[Any]
                 _as_floating(
                     torch.as_tensor(leaf, device=getattr(leaf, "device", device)), dtype, name
                 )
-                if isinstance(leaf, Tensor | int)
+                if isinstance(leaf, (Tensor, int))
                 else leaf
                 for leaf in leaves
             ]
@@ -81,7 +81,7 @@ def convert(result: Any, arguments: Sequence[Any], name: str) -> tuple[list[Any]
 
 
 def has_tensor(value: Any) -> bool:
-    return any([isinstance(leaf, Tensor) for leaf in leaves_of(value)])
+    return any([isinstance(leaf, (Tensor, fx.Proxy)) for leaf in leaves_of(value)])
 
 
 def _as_tensor(leaf: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -124,7 +124,7 @@ def line_up(result: Any, layout: Layout, shapes: Sequence[Any], title: str) -> l
             f"{title}: the approximation returned only None. Return a tensor like the output."
         )
     for index, each in enumerate(lined):
-        if isinstance(each, int | float) and not shapes[index]:
+        if isinstance(each, (int, float)) and not shapes[index]:
             lined[index] = None
         elif each is not None and not is_floating(each):
             came = (
@@ -186,7 +186,7 @@ def module_parameters(candidates: Sequence[Any]) -> list[Tensor]:
 
 def is_live(tensor: Tensor) -> bool:
     """Whether a gradient may be asked of this tensor. A transform can ask whatever it says."""
-    if tensor.requires_grad or _torch.forward_mode() or torch.compiler.is_exporting():
+    if tensor.requires_grad or _torch.forward_mode() or _torch.exporting():
         return True
     if is_dynamo_compiling():
         return _torch.under_functorch()

@@ -4,11 +4,9 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
-from . import _torch
-from ._errors import GradSwapError, listing, name_of
+from ._errors import GradSwapError, listing
 
 POSITIONAL_ONLY, POSITIONAL, STAR, KEYWORD_ONLY, STAR_STAR = range(5)
 
@@ -37,18 +35,6 @@ def names_in(parameters: Parameters, *kinds: int) -> list[str]:
 def required_in(parameters: Parameters) -> list[str]:
     """The names of the positional parameters with no default."""
     return [name for name, kind, optional in parameters or () if kind < STAR and not optional]
-
-
-def takes_one_tensor(function: Any) -> bool:
-    """Whether a torch builtin, which has no signature, is like `tanh` and unlike `mul`."""
-    operator = getattr(torch.ops.aten, name_of(function).lstrip("_"), None)
-    if not callable(getattr(operator, "overloads", None)):
-        return False
-    schemas = [_torch.schema_of(getattr(operator, each)) for each in operator.overloads()]  # type: ignore[union-attr]
-    return all(
-        sum("Tensor" in str(each.type) for each in schema.arguments if not each.is_out) <= 1
-        for schema in schemas
-    )
 
 
 class Argument(NamedTuple):

@@ -13,6 +13,7 @@ import numpy as np
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from ._builtins import Builtin
 from ._errors import GradSwapError, listing
 from ._parameters import (
     KEYWORD_ONLY,
@@ -43,7 +44,7 @@ class RuleSpec(NamedTuple):
     owns: str  # without wrt: the arguments it "receives", the "first" floating one, "all", or "native"
     reads: str  # what it needs: the arguments "matched" to it, "all", or "none"
     parameters: Parameters
-    unary: bool
+    builtin: Builtin
     wrt: tuple[str | int, ...] | None
 
 
@@ -52,6 +53,8 @@ class Spec(NamedTuple):
 
     name: str
     parameters: Parameters
+    builtin: tuple[str, ...]  # its positional names, if it is a torch builtin
+    unset: tuple[str, ...]  # parameters whose default is None
     documented: tuple[str, ...]  # the rules' parameter names that a builtin's docstring mentions
     hidden: tuple[str, ...]  # NumPy's own defaults, such as `out`, which mean nothing to torch code
     mutable_defaults: tuple[str, ...]
@@ -124,7 +127,7 @@ def _kind(leaf: Any) -> int:
     if isinstance(leaf, np.ndarray):
         return ARRAY
     if is_dynamo_compiling():
-        return CONSTANT if leaf is None or isinstance(leaf, int | float | str) else OBJECT
+        return CONSTANT if leaf is None or isinstance(leaf, (int, float, str)) else OBJECT
     return CONSTANT if is_immutable(leaf) else OBJECT
 
 
@@ -143,7 +146,12 @@ class _Planner:
         self.keywords, self.trees, self.kinds = signature
         self.count = len(self.trees) - len(self.keywords)
         borrowed = max((required_in(rule.parameters) for rule in spec.rules), key=len)
-        everything = bind(spec.parameters, self.count, self.keywords, borrowed)
+        everything = bind(spec.parameters, self.count, self.keywords, borrowed or spec.builtin)
+        if spec.builtin:  # keywords come in any order
+            places = {name: place for place, name in enumerate(spec.builtin)}
+            everything[self.count :] = sorted(
+                everything[self.count :], key=lambda each: places.get(each.name, len(places))
+            )
         everything = [each for each in everything if each.given or each.name not in spec.hidden]
 
         known = {each.source: each.name for each in everything}
@@ -217,7 +225,7 @@ class _Planner:
         named = None if rule.wrt is None else self._named(rule.wrt)
         selection = Selection((), ())
         if rule.reads == "matched":
-            selection = self._select(rule, given, named, title)
+            selection = self._select(rule, named, title)
         read = range(len(self.trees)) if rule.reads == "all" else selection.sources()
         read = [source for source in read if source < len(self.trees)]
 
@@ -273,15 +281,9 @@ class _Planner:
             f"{selection}{owned}{self.signature}",
         )
 
-    def _select(
-        self, rule: RuleSpec, given: list[int], named: list[int] | None, title: str
-    ) -> Selection:
+    def _select(self, rule: RuleSpec, named: list[int] | None, title: str) -> Selection:
         if rule.parameters is None:
-            sources = named if rule.unary and named else given
-            sources = [
-                s for s in sources if self._tensors([s]) and self.names[s] not in self.for_rules
-            ]
-            return Selection(tuple(sources[:1] if rule.unary else sources), ())
+            return self._select_for_builtin(rule.builtin, named)
         declared = names_in(rule.parameters)
         offered = [
             each
@@ -289,6 +291,32 @@ class _Planner:
             if each.name not in self.for_rules or each.name in declared
         ]
         return match(rule.parameters, offered, self.instance, self.count, title)
+
+    def _select_for_builtin(self, builtin: Builtin, named: list[int] | None) -> Selection:
+        """The tensors, the other arguments that it requires, and those that it knows by name."""
+        offered = [each for each in self.arguments if each.name not in self.for_rules]
+        offered = [each for each in offered if each.given or each.name not in self.spec.unset]
+        tensors = [each for each in offered if each.given and self._tensors([each.source])]
+        if builtin.unary:
+            tensors = [each for each in tensors if not named or each.source in named][:1]
+        known = [each for each in offered if each.name in builtin.keywords and each not in tensors]
+        spare = (
+            builtin.required
+            - len(tensors)
+            - len([e for e in known if e.name in builtin.positional[: builtin.required]])
+        )
+        positional: list[int] = []
+        keywords = [(each.name, each.source) for each in known]
+        for each in offered:
+            if (
+                each in tensors
+                and each.name in builtin.positional[len(positional) + 1 :]
+                and positional
+            ):
+                keywords.append((each.name, each.source))
+            elif each in tensors or (each not in known and (spare := spare - 1) >= 0):
+                positional.append(each.source)
+        return Selection(tuple(positional), tuple(keywords))
 
     def _named(self, names: Sequence[str | int]) -> list[int]:
         """The given values that these names and positions stand for."""
@@ -344,7 +372,12 @@ def share_of(plan: Plan, rule: int, title: str, owned: tuple[int, ...]) -> Share
     return refusal(title, owned) if rule < 0 else next(s for s in plan.shares if s.rule == rule)
 
 
-@lru_cache(maxsize=1024)
-def interned(spec: Spec) -> Spec:
-    """One object for equal specs, so that like blocks of a model share one compilation."""
-    return spec
+class Sealed:
+    """A spec that Dynamo knows by identity, and does not look into."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+
+# One object for equal specs, so that like blocks of a model share one compilation.
+seal = lru_cache(maxsize=1024)(Sealed)

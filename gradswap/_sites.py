@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -123,30 +124,33 @@ class Evaluation(Site):
             self.structure = None, (...,)
             shape, dtype, device = self.like
             return [torch.empty(shape, dtype=dtype, device=device)]
-        # With no approximation to ask, call the function on made-up data at two sizes, and see
-        # which sizes of the result follow which of the arguments.
+        # With no approximation to ask, call the function on made-up data of several sizes, and
+        # see which sizes of the result follow which of the arguments.
         symbols = {str(n): n for tensor in tensors for n in tensor.shape if not isinstance(n, int)}
         hints = {name: _torch.example_value(size) for name, size in symbols.items()}
-        first = second = self._try(tensors, hints)
-        ranks = sorted(set(hints.values()))
-        moved = {name: hint + 1 + ranks.index(hint) for name, hint in hints.items()}
-        follows: dict[tuple[int, int], Any] = {
-            (hints[name], moved[name]): symbols[name] for name in symbols
+        first = self._try(tensors, hints)
+        ranks = {name: sorted(set(hints.values())).index(hint) for name, hint in hints.items()}
+        trials = [(hints, first)]
+        for sizes in ({n: 2 * hints[n] + 13 for n in ranks}, {n: 2 + ranks[n] for n in ranks}):
+            with suppress(Exception):  # a size that the function does not take
+                trials += [(sizes, self._try(tensors, sizes))] if symbols else []
+        follows = {
+            tuple(sizes[name] for sizes, _ in trials): size for name, size in symbols.items()
         }
-        try:
-            second = self._try(tensors, moved) if symbols else first
-            shapes = [
-                [
-                    a if a == b else follows[a, b]
-                    for a, b in zip(one.shape, other.shape, strict=True)
-                ]
-                for one, other in zip(first, second, strict=True)
-            ]
-            for name, size in symbols.items():  # sizes that were equal in both trials must stay so
-                bool(size == follows[hints[name], moved[name]])
-        except Exception:  # the function wants these very sizes: compile for them alone
+        # For each result and axis, its size in every trial.
+        seen = [
+            list(zip(*[each[at].shape for _, each in trials], strict=False))
+            for at in range(len(first))
+        ]
+        if len(trials) > 1 and all(
+            len(set(axis)) == 1 or axis in follows for axes in seen for axis in axes
+        ):
+            shapes = [[follows.get(axis, axis[0]) for axis in axes] for axes in seen]
+            for name, size in symbols.items():  # a guard: sizes that were always equal must stay so
+                bool(size == follows[tuple(sizes[name] for sizes, _ in trials)])
+        else:
             shapes = [list(each.shape) for each in first]
-            list(map(int, symbols.values()))
+            list(map(int, symbols.values()))  # a guard: compile for these sizes alone
         device = precision(tensors)[1]
         return [
             torch.empty(s, dtype=each.dtype, device=device)
@@ -172,8 +176,9 @@ class Evaluation(Site):
 
 
 def _made_up(shape: list[Any], like: Tensor) -> Tensor:
-    """Data that most functions accept: inside (0, 1), and positive definite if square."""
+    """Data that most functions accept: ascending inside (0, 1), and positive definite if square."""
     data = 0.25 + 0.5 * torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    data = data.sort().values
     if len(shape) > 1 and shape[-1] == shape[-2]:
         data = (data + data.mT) / (4 * shape[-1]) + torch.eye(shape[-1], device="cpu") / 2
     return data.to("cpu" if like.is_meta else like.device, like.dtype)

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from ._approximation import Approximation
+from ._builtins import describe_builtin
 from ._call import Rule
 from ._errors import GradSwapError, listing
 from ._exact import Batching, Exact
@@ -56,6 +57,8 @@ def spec_for(exact: Exact, method: bool, outer: tuple[RuleSpec, ...], inner: Spe
     return Spec(
         exact.name,
         exact.parameters,
+        describe_builtin(exact.function).positional if exact.parameters is None else (),
+        tuple(name for name, default in defaults.items() if default is None),
         tuple(sorted({*documented, *(inner.documented if inner else ())})),
         (*_UFUNC_OPTIONS, *mutable) if exact.is_numpys else (),
         tuple(mutable),

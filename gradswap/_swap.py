@@ -18,10 +18,11 @@ from ._errors import GradSwapError
 from ._exact import Exact
 from ._outputs import has_tensor
 from ._parameters import KEYWORD_ONLY, POSITIONAL
-from ._plan import PLAIN_TENSORS, Plan, Spec, describe, interned, make_plan
+from ._plan import PLAIN_TENSORS, Plan, Spec, describe, make_plan, seal
 from ._portable import portable
 from ._shortcut import Shortcut, Surprise, shortcut_for
 from ._stack import Layer, Options, rule_for, spec_for
+from ._symbolic import as_one_node, proxy_among
 from ._torch import intercepted
 from ._tree import entries
 
@@ -46,8 +47,8 @@ class Swap:
         specs = tuple(rule.spec(layer.wrt) for rule, layer in zip(rules, outer, strict=True))
         # The refusal comes last, where a share's rule of -1 finds it.
         self.rules: tuple[Rule, ...] = (*rules, *(inner.rules if inner else [Refusal()]))
-        self.spec: Spec = interned(spec_for(exact, method, specs, inner.spec if inner else None))
-        exact.spec = self.spec
+        self.spec: Spec = spec_for(exact, method, specs, inner.spec if inner else None)
+        exact.sealed = seal(self.spec)
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._shortcuts: dict[tuple[Any, ...], Shortcut | None] = {}
         # A default that holds a tensor is an argument like any other.
@@ -87,6 +88,8 @@ class Swap:
                 return _eager.tie(self.bind(values, tuple(kwargs), key), self.rules, box)
 
         plan = self._plans.get(key)
+        if plan is None and (proxy := proxy_among(values)) is not None:
+            return self._as_one_node(proxy, args, kwargs)
         call = (
             self.bind(values, tuple(kwargs), key)
             if plan is None
@@ -102,6 +105,11 @@ class Swap:
         ):
             self._shortcuts[key] = shortcut_for(call)
         return output
+
+    def _as_one_node(self, proxy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        functions = [self.exact.function, *[getattr(rule, "function", None) for rule in self.rules]]
+        own, flowing = args[: self.method], args[self.method :]
+        return as_one_node(proxy, self.exact.name, functions, self.call, own, flowing, kwargs)
 
     def bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], key: Any = None) -> Call:
         leaves, signature = describe(values, keywords, self.method)

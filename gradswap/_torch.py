@@ -1,5 +1,6 @@
 """Every private torch name that gradswap uses. tests/test_private_names.py pins their meaning."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -41,6 +42,14 @@ def trace_time(function: F) -> F:
     return function
 
 
+def by_id(address: int) -> Any:
+    """The object behind an `id()` that traced code took, at trace time.
+
+    Taking the id makes Dynamo guard on that very object, and torch 2.9 has no other way to hand one over.
+    """
+    return ctypes.cast(address, ctypes.py_object).value
+
+
 def dynamo_watches() -> bool:
     """Whether Dynamo would compile the functions called from here, as after a graph break."""
     return bool(_frame_callback())
@@ -54,6 +63,15 @@ def forward_mode() -> bool:
 @trace_time
 def under_functorch() -> bool:
     return functorch_active()
+
+
+@trace_time
+def exporting() -> bool:
+    return torch.compiler.is_exporting()  # which torch 2.9's Dynamo would take to be always true
+
+
+def fx_tracing() -> bool:
+    return torch.fx._symbolic_trace.CURRENT_PATCHER is not None
 
 
 def recording_graph() -> bool:

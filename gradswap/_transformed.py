@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from . import _bridge, _torch
 from ._approximation import Approximation
@@ -17,7 +17,7 @@ from ._native import own_carriers, own_leaves
 from ._numpy import BatchedConversion, ConversionWatch, is_numeric_array
 from ._opaque import staged
 from ._outputs import convert, has_tensor, is_live, rebuild, require_tensor_argument
-from ._plan import Plan, Share, Signature, Spec, describe, is_floating, make_plan
+from ._plan import Plan, Share, Signature, describe, is_floating, make_plan
 from ._tree import leaves_of
 
 
@@ -31,18 +31,18 @@ def trace(
     # A graph break inside `try` sends the whole call to eager code, which is what we need:
     # constants such as the plan do not survive a break.
     try:
-        leaves, signature = describe(values, keywords, exact.spec.method)
+        leaves, signature = describe(values, keywords, exact.sealed.spec.method)
         # Dynamo cannot take a type from a constant, so the signature stays the one built here.
-        plan = Plan(signature, *_plan(exact.spec, signature))
+        plan = Plan(signature, *_plan(id(exact.sealed), signature))
         return run(Call(exact, plan, leaves), rules)
     except GradSwapError as error:
         _bridge.refuse(error.args[0])
 
 
 @_torch.trace_time
-def _plan(spec: Spec, signature: Signature) -> tuple[Any, ...]:
+def _plan(sealed: int, signature: Signature) -> tuple[Any, ...]:
     try:
-        return make_plan(spec, signature)[1:]
+        return make_plan(_torch.by_id(sealed).spec, signature)[1:]
     except GradSwapError as error:
         _bridge.refuse(str(error))
 
@@ -77,7 +77,7 @@ def run(call: Call, rules: Sequence[Rule]) -> Any:
         if (
             isinstance(first, Approximation)
             and _needs_shapes(call)
-            and (wanted or _is_pure(first, plan.shares[0].mutable))
+            and (wanted or _is_pure(id(first), plan.shares[0].mutable))
         ):
             like = first.evaluate(call, plan.shares[0])
         _bridge.evaluate(call, like if is_floating(like) else None)
@@ -117,7 +117,7 @@ def _wants_gradient() -> bool:
 
 @_torch.trace_time
 def _for_onnx() -> bool:
-    return (is_exporting() or bool(_torch.jit_tracing())) and torch.onnx.is_in_onnx_export()
+    return (_torch.exporting() or bool(_torch.jit_tracing())) and torch.onnx.is_in_onnx_export()
 
 
 def _jit_tracing() -> bool:
@@ -129,15 +129,15 @@ def _needs_shapes(call: Call) -> bool:
 
 
 @_torch.trace_time
-def _is_pure(rule: Approximation, mutable: str) -> bool:
-    return not rule.why_recorded(mutable)
+def _is_pure(approximation: int, mutable: str) -> bool:
+    return not _torch.by_id(approximation).why_recorded(mutable)
 
 
 def _may_need(rule: Approximation, call: Call, share: Share) -> bool:
     return (
         is_dynamo_compiling()
         or any([is_live(call.leaves[leaf]) for leaf in share.owned])
-        or not _is_pure(rule, share.mutable)
+        or not _is_pure(id(rule), share.mutable)
     )
 
 
@@ -163,7 +163,7 @@ def _call_in_sight(exact: Exact, plan: Plan, leaves: Sequence[Any]) -> Any:
 
 
 def _refuse_export(reason: str) -> None:
-    if is_exporting() or _jit_tracing():
+    if _torch.exporting() or _jit_tracing():
         raise GradSwapError(
             f"{reason}, which torch.export and torch.jit.trace cannot put in a program. "
             "Use torch.compile, or write it in torch."
@@ -174,7 +174,7 @@ def _attach(rule: BackwardRule, call: Call, share: Share) -> list[Carrier]:
     require_tensor_argument(call.plan, call.leaves, share.title)
     if not any([is_live(call.leaves[leaf]) for leaf in share.owned]):
         return []
-    if isinstance(rule, Refusal) and (is_exporting() or _jit_tracing()):
+    if isinstance(rule, Refusal) and (_torch.exporting() or _jit_tracing()):
         if asked := [leaf for leaf in share.owned if call.leaves[leaf].requires_grad]:
             raise refused(call.plan, share, asked)
         return []
@@ -188,9 +188,9 @@ def _attach(rule: BackwardRule, call: Call, share: Share) -> list[Carrier]:
 def _graft(output: Tensor, carriers: list[Tensor]) -> Tensor:
     """The output's bits, with the carriers' gradient."""
     if not carriers:
-        return output if is_exporting() else output.clone()
+        return output if _torch.exporting() else output.clone()
     carrier = sum(carriers[1:], carriers[0])
-    if is_dynamo_compiling() or is_exporting() or _jit_tracing():
+    if is_dynamo_compiling() or _torch.exporting() or _jit_tracing():
         # These lose a Function's rule, but keep a write that autograd does not see.
         grafted = carrier + torch.zeros_like(output)
         grafted.detach().copy_(output)

@@ -27,7 +27,7 @@ def entries(value: Any) -> dict[Any, Any] | None:
         return None
     if isinstance(value, dict):
         return value
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         items: dict[Any, Any] = dict(enumerate(value))
         if hasattr(type(value), "_extra_fields"):  # SciPy's results carry attributes too
             items.update(vars(value))
@@ -73,7 +73,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if issubclass(kind, dict):
         mapping = dict(zip(keys, items, strict=True))
         return kind(factory, mapping) if issubclass(kind, defaultdict) else kind(mapping)
-    if issubclass(kind, tuple | list) and not hasattr(kind, "_extra_fields"):
+    if issubclass(kind, (tuple, list)) and not hasattr(kind, "_extra_fields"):
         return kind(*items) if hasattr(kind, "_make") else kind(items)
     # Built without __init__, which may validate or transform what it is given.
     count = len([key for key in keys if isinstance(key, int)])

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
 import wrapt
 
 from ._code import cells
@@ -64,7 +65,10 @@ class Swapped(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
 
 def wrap(swap: Swap) -> Any:
     """Stored files name this function."""
-    return functools.wraps(swap.exact.function)(_entry(swap)) if swap.method else Swapped(swap)
+    if not swap.method:
+        return Swapped(swap)
+    # torch.jit.script would compile the raw function's source.
+    return torch.jit.ignore(functools.wraps(swap.exact.function)(_entry(swap)))
 
 
 def swap_of(function: Any) -> Swap | None:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from helpers import expect, leaf
 from torch import nn
 
-from gradswap import GradFrom, grad_from, identity, registry
+from gradswap import GradFrom, GradSwapError, grad_from, identity, registry
 
 
 def slope(f, *args, at=0.0, **kwargs):
@@ -236,3 +236,45 @@ class TestRegistry:
             assert [each() for each in references] == [None] * 3
         finally:
             gc.enable()
+
+
+A, B = 6.0, 2.0
+
+
+@pytest.mark.parametrize(
+    ("builtin", "exact", "call"),
+    [
+        (torch.clamp, lambda x, min=None, max=None: x, lambda f, a, b: f(a, max=b)),
+        (torch.clamp, lambda x, low, high: x, lambda f, a, b: f(a, b, b * 2)),
+        (torch.div, torch.floor_divide, lambda f, a, b: f(other=b, input=a)),
+        (torch.div, lambda a, b: a // b, lambda f, a, b: f(a, 2.0) * b),
+        (torch.pow, np.power, lambda f, a, b: f(2, a) * 0 + f(a, 2) * b),
+        (torch.where, lambda mask, a, b: a, lambda f, a, b: f(a > 0, a, b)),
+        (torch.logit, torch.logit, lambda f, a, b: f(a - A, 1e-3) * b),
+        (torch.std, torch.std, lambda f, a, b: f(torch.stack([a, b]), correction=0)),
+        (torch.softmax, lambda x, dim: x, lambda f, a, b: f(torch.stack([a, b]), 0)[0]),
+        (torch.linalg.norm, np.linalg.norm, lambda f, a, b: f(torch.stack([a, b]), ord=1, axis=0)),
+    ],
+)
+def test_torch_builtin_gets_the_arguments_that_it_knows(builtin, exact, call):
+    a, b = leaf(A), leaf(B)
+    found, expected = (call(f, a, b) for f in (grad_from(builtin)(exact), builtin))
+    (found, expected) = (torch.autograd.grad(each, a) for each in (found, expected))
+    torch.testing.assert_close(found, expected)
+
+
+def test_first_argument_of_a_builtin_called_by_keyword():
+    a = leaf(A)
+    grad_from(identity)(torch.fmod)(other=torch.tensor(B), input=a).backward()
+    assert a.grad == 1
+
+
+def test_attributes_are_written_through():
+    layer = grad_from(identity)(nn.Dropout(0.0))
+    layer.p = 1.0
+    assert layer(leaf(1.0)) == 0
+    linear, weight = grad_from(identity)(nn.Linear(1, 1)), nn.Parameter(torch.ones(1, 1))
+    linear.weight = weight
+    assert linear.exact.weight is weight and len(linear.state_dict()) == 2
+    with pytest.raises(GradSwapError, match="only be replaced by a module"):
+        layer.rule = torch.sin

@@ -203,3 +203,13 @@ def test_nothing_to_check():
         check(torch.tanh, leaf(1.0))
     with pytest.raises(GradSwapError, match="no floating input"):
         check(GOOD["sign, tanh"], torch.zeros(0))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_written_gradient_in_low_precision(dtype):
+    x = torch.randn(64, 64).to(dtype)
+    for narrow in (lambda y: y, lambda y: y.float()):
+        assert check(
+            grad_from(vjp(lambda g, x: 2 * g * x))(lambda x: narrow(x).square().sum()), x
+        ).ok
+    assert not check(grad_from(vjp(lambda g, x: g.expand_as(x)))(torch.mean), x).ok

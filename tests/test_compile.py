@@ -297,3 +297,37 @@ class TestVmap:
 
     def test_plain_data_runs_no_self_contained_approximation(self):
         expect(torch.vmap(grad_from(lambda x: x.reshape(7))(torch.sign))(torch.ones(2)), [1, 1])
+
+
+class Binarized(nn.Module):
+    @grad_from(torch.tanh)
+    def forward(self, x):
+        return x.sign()
+
+
+@pytest.mark.parametrize(
+    "model", [Binarized(), GradFrom(torch.sign, nn.Tanh()), GradFrom(np.sign, torch.tanh)]
+)
+def test_symbolic_trace(model):
+    assert slope(torch.fx.symbolic_trace(nn.Sequential(model)), 0.0) == 1
+    with pytest.raises(GradSwapError, match="would lose"):
+        torch.fx.symbolic_trace(nn.Sequential(GradFrom(torch.sign, nn.PReLU())))
+
+
+def test_script():
+    assert slope(torch.jit.script(nn.Sequential(Binarized())), 0.0) == 1
+
+
+@pytest.mark.parametrize(
+    "exact", [lambda x: np.fft.rfft(x).real, lambda x: x[:10], lambda x: x[::4]]
+)
+def test_shapes_that_follow_no_argument_recompile(exact):
+    f = grad_from(estimators.finite_difference(), numpy=True)(exact)
+    run = whole(lambda x: f(x), dynamic=True)
+    for size in (12, 16, 8):
+        same_bits(run(x := torch.randn(size, requires_grad=True)), f(x))
+
+
+def test_made_up_data_suits_bins():
+    f, bins = grad_from(identity)(np.digitize), np.array([-1.0, 0, 1, 2])
+    expect(whole(lambda x: f(x, bins))(leaf([-2.0, 0.5])), [0, 2])

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 import scipy.optimize
+import scipy.special
 import torch
 import torch.nn.functional as F
 from helpers import counted, expect, gradients, leaf, same_bits, uneven
@@ -124,6 +125,9 @@ class TestFiniteDifference:
             (lambda x: np.maximum(x - 1, 0), 0.8, 0),
             (lambda x: np.float64(2), 1.0, 0),
             (np.abs, 1e-9, 1),
+            (lambda x: np.clip(x, 0, 1), 1.5, 0),
+            *[(scipy.special.erf, at, 0) for at in (4.5, 5.0, 5.5, 6.0, 7.0)],
+            *[(scipy.special.expit, at, 0) for at in (25.0, 30.0, 35.0, 50.0, -800.0)],
         ],
     )
     def test_step_follows_scale_and_precision(self, function, at, slope):

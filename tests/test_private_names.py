@@ -71,6 +71,16 @@ def test_trace_time():
     assert f(torch.ones(())) + f(torch.ones(())) == 6 and calls == [1]
 
 
+def test_by_id():
+    class Box:
+        def __init__(self, value):
+            self.value = value
+
+    read = _torch.trace_time(lambda address: _torch.by_id(address).value)
+    f = torch.compile(lambda x, box: x * read(id(box)), fullgraph=True, backend="eager")
+    assert [f(torch.ones(()), box) for box in (Box(2), Box(3))] == [2, 3]
+
+
 def test_unwrapping():
     plain, batched = inside(torch.vmap, _torch.unwrap)
     assert plain.shape == (2,) and batched and not inside(torch.func.jacrev, _torch.unwrap)[1]

@@ -144,7 +144,7 @@ def test_hot_matches_cold(hot, steps, dtype, layouts, both, threads):
         upstream = upstream.to(cold.dtype)
         expected = torch.autograd.grad(cold, inputs, upstream, materialize_grads=True)
         found = torch.autograd.grad(result, inputs, upstream)
-        scale = 1 + max(float(each.abs().max()) for each in expected)
+        scale = 1 + max(float(each.detach().abs().max()) for each in expected)
         assert_close(found, expected, rtol=0, atol=50 * torch.finfo(dtype).eps * scale)
         assert_close(list(tensors), before, rtol=0, atol=0)
 

@@ -66,8 +66,10 @@ def _judge(subject: Subject, target: Target, note: tuple[bool, str] | None) -> F
         finding.problems.append(
             "its gradient is NaN or infinite: look for an overflow, or a root or log of 0"
         )
-    elif not (
-        isinstance(target.rule, Vjp) and judge_written(subject, target, upstreams, sketch, finding)
-    ):
+    elif not (isinstance(target.rule, Vjp) and judge_written(subject, target.name, finding)):
+        if isinstance(target.rule, Vjp):
+            finding.notes.append(
+                "finite differences say nothing here, so it is judged as an approximation"
+            )
         judge_agreement(subject, target, upstreams, sketch, finding, estimated)
     return finding

@@ -147,10 +147,8 @@ class Subject:
         self.given = [
             leaf.clone() if isinstance(leaf, Tensor) else frozen(leaf) for leaf in self.leaves
         ]
-        values = unflatten_each(self.trees, self.given)
-        result = self.function(
-            *values[: self.count], **dict(zip(self.keywords, values[self.count :], strict=True))
-        )
+        args, kwargs = self._arguments(self.given)
+        result = self.function(*args, **kwargs)
         return [leaf for leaf in leaves_of(result) if is_floating(leaf)]
 
     @contextmanager
@@ -197,6 +195,31 @@ class Subject:
         self.base = torch.cat(list(map(flat, self.outputs)))
         for target in self.targets:
             target.rule = self._rule_of(passed.get(id(target.tensor), target.tensor))
+
+    def in_float64(self) -> "Subject":
+        """The same call on wider arguments, where the function takes them."""
+        leaves = [
+            leaf.detach()
+            .to(torch.promote_types(leaf.dtype, torch.float64))
+            .requires_grad_(leaf.requires_grad)
+            if is_floating(leaf)
+            else leaf
+            for leaf in self.leaves
+        ]
+        wide = Subject(self.function, *self._arguments(leaves))
+        wide._devices = self._devices
+        try:
+            wide.observe()
+            wide.gradients(wide.targets[0], wide.random_upstreams(1))
+        except Exception:  # its own weights are narrower, say
+            return self
+        return wide
+
+    def _arguments(self, leaves: list[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        values = unflatten_each(self.trees, leaves)
+        return tuple(values[: self.count]), dict(
+            zip(self.keywords, values[self.count :], strict=True)
+        )
 
     def rules(self) -> list[Rule]:
         return [swap.rules[share.rule] for swap, call in self.calls for share in call.plan.shares]

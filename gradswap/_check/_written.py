@@ -1,20 +1,21 @@
 """Compares a written gradient with finite differences."""
 
 import torch
-from torch import Tensor
 
 from ._report import Finding
-from ._subject import Subject, Target, flat
+from ._subject import Subject, flat
 
 _ELEMENTS, _DIRECTIONS = 200, 4
 
 
-def judge_written(
-    subject: Subject, target: Target, upstreams: Tensor, sketch: Tensor, finding: Finding
-) -> bool:
+def judge_written(subject: Subject, name: str, finding: Finding) -> bool:
     """False where differences say nothing: in half precision, or for a function made of steps."""
+    subject = subject.in_float64()
+    target = next(each for each in subject.targets if each.name == name)
+    upstreams = subject.random_upstreams(16)
+    sketch = subject.gradients(target, upstreams)
     eps = max(torch.finfo(tensor.dtype).eps for tensor in (target.tensor, *subject.outputs))
-    if eps > 1e-6:
+    if eps > 1e-6 or sketch is None:
         return False
     point = flat(target.tensor)
     sizes = point.abs().nan_to_num(1, 1)
@@ -31,10 +32,12 @@ def judge_written(
             direction = steps * (torch.arange(len(point)) == index)
         length = 2 * direction.norm()
         near, far = (subject.change(target, size * direction) / (size * length) for size in (1, 2))
-        rounding = eps * (subject.base.nan_to_num(0, 0, 0) * (near != 0)).norm() / length
+        # Rounding can hide a change altogether, and then any output may have been the one.
+        moved = (near != 0) | ~(near.any() | far.any())
+        rounding = eps * (subject.base.nan_to_num(0, 0, 0) * moved).norm() / length
         claimed.append(sketch @ direction * 2 / length)
         measured.append(upstreams @ ((4 * near - far) / 3))
-        doubt.append(2 * (near - far).norm() + 4 * rounding)
+        doubt.append(2 * (near - far).norm() + 8 * rounding)
     found, truth, slack = torch.stack(claimed), torch.stack(measured), torch.stack(doubt)
     usable = truth.isfinite().all(1)
     norms = truth.nan_to_num(0).square().mean(1).sqrt()

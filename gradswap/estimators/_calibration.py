@@ -38,7 +38,7 @@ class Box(NamedTuple):
 
 class _Trial(NamedTuple):
     roughness: float  # how far from a parabola the function is, as a share of its change
-    slope: float
+    change: float
     steps: dict[int, Tensor]
 
 
@@ -73,23 +73,53 @@ class Calibration:
         steady = min(30 * eps ** (1 - self.power), _USABLE_FOR_FEW)  # as good as rounding allows
         if default.roughness <= steady:
             return default.steps
+        if default.change <= 4 * (rounding := eps * self._size()):
+            return self._where_flat(default, coarse, rounding)
         small = any(
             ((box.point != 0) & (box.point.abs() < floor)).any() for box in self.boxes.values()
         )
-        for candidate in [(ratio, 0.0)] * (small and default.slope != 0) + [(coarse, 1.0)]:
+        for candidate in [(ratio, 0.0)] * small + [(coarse, 1.0)]:
             if min(trial.roughness for trial in trials) > steady:
                 trials.append(self._trial(*candidate))
         best = min(trials, key=lambda trial: trial.roughness)
-        few = sum(int(each.count_nonzero()) for each in self.prober.upstream) < 4
-        if best.roughness <= (_USABLE_FOR_FEW if few else _USABLE):
+        if self._is_usable(best):
             return best.steps
-        if default.slope == 0 and not self._is_staircase():
+        # Flat to first order, as a cube is at 0: the slope shrinks with the step.
+        if default.change / ratio < 0.1 * trials[-1].change / coarse < math.inf:
             return default.steps
-        if (
-            0 < default.slope < 0.1 * trials[-1].slope < math.inf
-        ):  # flat to first order, as a cube at 0
+        raise self._refusal("has no steady slope at any step")
+
+    def _size(self) -> float:
+        return float(self._subtract([2 * each for each in self.base]).norm())
+
+    def _is_usable(self, trial: _Trial) -> bool:
+        few = sum(int(each.count_nonzero()) for each in self.prober.upstream) < 4
+        return trial.roughness <= (_USABLE_FOR_FEW if few else _USABLE)
+
+    def _where_flat(self, default: _Trial, coarse: float, rounding: float) -> dict[int, Tensor]:
+        """A zero slope stands, unless the function has coarse precision or moves only by jumps."""
+        for distance in (2 * coarse, -2.5, 2.5):
+            there = self._at(distance)
+            if self._subtract(there).norm() > 1000 * rounding:
+                break
+        else:
             return default.steps
-        raise self._refusal("has no steady slope at any step: it is rough, or made of steps")
+        if distance == 2 * coarse and self._is_usable(trial := self._trial(coarse, 1.0)):
+            return trial.steps
+        for share in (1, 0.5):  # halfway too, since a saturating function is flat at both ends
+            here = there if share == 1 else self._at(share * distance)
+            if not all(map(torch.equal, here, self._at(0.99 * share * distance))):
+                return default.steps
+        raise self._refusal("is flat between steps")
+
+    def _at(self, distance: float) -> list[Tensor]:
+        """The outputs far along the direction, past zero if need be."""
+        steps = self._steps(distance, 1)
+        points = {
+            leaf: (box.point + steps[leaf] * self.directions[leaf]).clamp(box.low, box.high)[None]
+            for leaf, box in self.given.items()
+        }
+        return self._evaluate(points, strict=False)
 
     def _steps(self, ratio: float, floor: float) -> dict[int, Tensor]:
         sizes = {
@@ -100,26 +130,11 @@ class Calibration:
 
     def _trial(self, ratio: float, floor: float, strict: bool = False) -> _Trial:
         steps = self._steps(ratio, floor)
-        changes = self._changes(self._along(steps), strict)
+        changes = self._subtract(self._evaluate(self._along(steps), strict))
         change = float(changes.norm(dim=1).max())
         error = float((changes.new_tensor(_THIRD_DIFFERENCE[1:]) @ changes).norm())
         usable = change > 0 and math.isfinite(error)
-        return _Trial(error / change if usable else math.inf, change / ratio, steps)
-
-    def _is_staircase(self) -> bool:
-        """Whether a function that is flat here is flat again where its value has changed."""
-        for distance in (0.1, -2.5, 2.5):
-            points = {}
-            for leaf, box in self.given.items():
-                shift = self._steps(distance, 1)[leaf] * self.directions[leaf]
-                point = (box.point + shift).clamp(box.low, box.high)
-                points[leaf] = torch.stack([point, point.lerp(box.point, 0.01)])
-            there = self._changes({leaf: each[:1] for leaf, each in points.items()}, False)
-            if there.any():
-                return torch.equal(
-                    there, self._changes({leaf: each[1:] for leaf, each in points.items()}, False)
-                )
-        return False
+        return _Trial(error / change if usable else math.inf, change, steps)
 
     def _along(self, steps: dict[int, Tensor]) -> Points:
         """The stops along the direction, turned around where it would leave the box."""
@@ -131,21 +146,18 @@ class Calibration:
             points[leaf] = torch.stack([box.point + stop * step for stop in _STOPS[1:]])
         return points
 
-    def _changes(self, points: Points, strict: bool) -> Tensor:
-        """For each point, the change of every output that has a gradient."""
-        count = len(next(iter(points.values())))
+    def _evaluate(self, points: Points, strict: bool) -> list[Tensor]:
         try:
-            values = self.prober.evaluate(
-                points, lambda _: f"{self.names} to choose a step", strict
-            )
+            return self.prober.evaluate(points, lambda _: f"{self.names} to choose a step", strict)
         except Exception:
             if strict:
                 raise
             # A step that we only tried has left the function's domain.
-            return torch.full((count, 1), math.nan, dtype=torch.float64, device="cpu")
-        return self._subtract(values)
+            count = len(next(iter(points.values())))
+            return [(each * math.nan).expand(count, *each.shape[1:]) for each in self.base]
 
     def _subtract(self, values: list[Tensor]) -> Tensor:
+        """For each point, the change of every output that has a gradient."""
         count = len(values[0])
         changes = [
             torch.where(upstream == 0, 0, value - base)

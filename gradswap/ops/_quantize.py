@@ -20,7 +20,7 @@ def _along(value: Tensor | float, x: Tensor, axis: int | None) -> Tensor:
 
 
 def _fits(tensor: Tensor, x: Tensor) -> bool:
-    sizes = zip(tensor.shape[::-1], x.shape[::-1], strict=False)
+    sizes = zip(tensor.shape, x.shape[x.dim() - tensor.dim() :], strict=True)
     return tensor.dim() <= x.dim() and all([size == 1 or size == full for size, full in sizes])
 
 
