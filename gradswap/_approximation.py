@@ -1,22 +1,20 @@
 """The rule that takes its gradient from a differentiable function, at the call or in backward."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
-
-from torch import Tensor
 
 from . import _autocast
 from ._builtins import describe_builtin
 from ._call import Call, Carrier, Link, Rule, link_directly, link_to
 from ._deferred import Deferred, Promised
 from ._errors import GradSwapError, name_of
-from ._outputs import SINGLE, cast_like, is_live, line_up, module_parameters, zero_carrier
-from ._parameters import call_with, read_signature, required_in
-from ._plan import Share, values_from
+from ._outputs import SINGLE, cast_like, is_live, line_up, zero_carriers
+from ._parameters import read_signature, required_in
+from ._plan import Share, call_rule
 from ._purity import Pin
-from ._state import may_write
+from ._reach import may_write
 from ._torch import any_autocast, saved_tensor_hooks, versions
 
 
@@ -92,7 +90,7 @@ class Approximation(Rule):
             ):
                 leaves[leaf] = tensor.clone()
         before = versions(leaves, share.tensors)
-        result = self._evaluate(call, share, leaves)
+        result = call_rule(self.function, call.plan, share, leaves, call.exact.defaults)
         if not copies and before != versions(leaves, share.tensors):
             raise GradSwapError(
                 f"{share.title}: the approximation wrote into an argument. Let it work out of "
@@ -104,13 +102,8 @@ class Approximation(Rule):
         return self.carry(call, share, self.evaluate(call, share))
 
     def evaluate(self, call: Call, share: Share) -> Any:
-        return self._evaluate(call, share, self._own_leaves(call, share, self.writes))
-
-    def _evaluate(self, call: Call, share: Share, leaves: Sequence[Any]) -> Any:
-        if share.in_order:
-            return self.function(*leaves)
-        values = [*values_from(call.plan, leaves), *call.exact.defaults]
-        return call_with(self.function, share.selection, values)
+        leaves = self._own_leaves(call, share, self.writes)
+        return call_rule(self.function, call.plan, share, leaves, call.exact.defaults)
 
     def _own_leaves(self, call: Call, share: Share, copies: bool) -> list[Any]:
         """The leaves, cut off from the graph where another rule supplies the gradient."""
@@ -132,7 +125,5 @@ class Approximation(Rule):
         ]
         if any([is_live(each) for _, each in carriers]):
             return carriers
-        tensors: list[Tensor] = [call.leaves[leaf] for leaf in share.owned]
-        tensors += module_parameters([self.function, *[call.leaves[leaf] for leaf in share.others]])
-        live = [tensor for tensor in tensors if is_live(tensor)]
-        return [(index, zero_carrier(output, live)) for index, output in enumerate(outputs) if live]
+        owners = [self.function, *[call.leaves[leaf] for leaf in share.others]]
+        return zero_carriers(outputs, [call.leaves[leaf] for leaf in share.owned], owners)

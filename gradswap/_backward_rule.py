@@ -70,7 +70,6 @@ class BackwardRule(Rule):
         blanks = [(output.shape, output.dtype, output.device) for output in call.outputs]
 
         def pull(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
-            snapshot.verify(share.title)
             tensors = iter(saved)
             known = others | {leaf: next(tensors) for leaf in share.tensors}
             request = Request(
@@ -78,7 +77,7 @@ class BackwardRule(Rule):
                 plan,
                 share,
                 layout,
-                snapshot.restore(),
+                snapshot.restore(share.title),
                 [known.get(leaf) for leaf in range(len(plan.paths))],
                 [next(tensors, None) if each is Tensor else each for each in skeleton],
                 [
@@ -97,10 +96,13 @@ class BackwardRule(Rule):
     def _answer(self, request: Request) -> Sequence[Tensor]:
         if not self.is_opaque(request.exact):
             return self.gradients(request)
-        if any(map(_torch.is_legacy_batched, request.upstream)):
+        if any(
+            _torch.is_legacy_batched(each) or _torch.unwrap(each)[1] for each in request.upstream
+        ):
             raise GradSwapError(
-                f"{request.share.title}: this rule cannot serve is_grads_batched or vectorize=True. "
-                "Use torch.func.jacrev or torch.vmap, or leave the option out."
+                f"{request.share.title}: this rule cannot serve batched gradients in autograd.grad "
+                "(is_grads_batched, vectorize=True). "
+                "Use torch.func.jacrev, or a loop."
             )
         return self.final(request, lambda: self.gradients(request))
 

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from . import _sites, _torch
+from . import _attachment, _evaluation, _torch
 from ._call import Call
 from ._errors import GradSwapError
 from ._exact import Exact
 from ._outputs import Layout, convert
 from ._plan import Share, make_plan, share_of
+from ._site import Array, held
 from ._tree import unflatten
 
 _LITERALS = (str, bytes, complex, slice, range, Enum, torch.dtype, torch.device)
@@ -36,7 +37,7 @@ def evaluate(call: Call, like: Tensor | None) -> None:
     if is_dynamo_compiling():
         structure, tensors = _cross(call, None, None, call.leaves, like)
     else:
-        structure, tensors = _sites.evaluate(call.exact, call.plan, call.leaves, like)
+        structure, tensors = _evaluation.evaluate(call.exact, call.plan, call.leaves, like)
     tree, skeleton = structure
     remaining = iter(tensors)
     result = unflatten(tree, iter([next(remaining) if each is ... else each for each in skeleton]))
@@ -46,7 +47,7 @@ def evaluate(call: Call, like: Tensor | None) -> None:
 def attach(rule: Any, call: Call, share: Share) -> Sequence[Tensor]:
     if is_dynamo_compiling():
         return _cross(call, rule, share, [*call.leaves, *call.results], None)[1]
-    return _sites.attach(rule, call, share)
+    return _attachment.attach(rule, call, share)
 
 
 def _cross(
@@ -92,9 +93,9 @@ class _Crossing:
         *fixed: Any,
     ) -> None:
         self.exact, self.rule, self.fixed = (
-            _sites.held(exact),
-            _sites.held(rule),
-            list(map(_sites.held, fixed)),
+            held(exact),
+            held(rule),
+            list(map(held, fixed)),
         )
         self.plan, self.layout, self.kinds = make_plan(exact.sealed.spec, signature), layout, kinds
         self.share = part and share_of(self.plan, *part)
@@ -104,16 +105,16 @@ class _Crossing:
         values, fixed = iter(flowing), iter(self.fixed)
         items = [next(fixed)() if kind == "o" else next(values) for kind in self.kinds]
         items = [
-            _sites.Array(item) if kind == "a" else item
+            Array(item) if kind == "a" else item
             for kind, item in zip(self.kinds, items, strict=True)
         ]
         if self.share is None:
-            self.outcome, tensors = _sites.evaluate(self.exact(), self.plan, items, like)
+            self.outcome, tensors = _evaluation.evaluate(self.exact(), self.plan, items, like)
             return tensors
         count = len(self.plan.paths)
         call = Call(self.exact(), self.plan, items[:count])
         call.finish(items[count:], Layout(*self.layout))
-        return _sites.attach(self.rule(), call, self.share)
+        return _attachment.attach(self.rule(), call, self.share)
 
 
 _crossings: dict[int, _Crossing] = {}

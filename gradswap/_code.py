@@ -2,6 +2,7 @@
 
 import dis
 import itertools
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
@@ -35,12 +36,20 @@ class Code:
         self.has_side_effects = bool(
             self.stored_attributes or self.stored_variables or operands(*_SIDE_EFFECTS)
         )
+        # `self.count.add_(1)`, `total.data`
+        self.updated = frozenset(
+            each.argval
+            for each, following in itertools.pairwise(instructions)
+            if following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            and re.search("[^_]_$|^data$", following.argval)
+        )
         constants = list(_constants(code))
         self.writes_in_place = (
             bool(operands(*_ITEM_STORES))
             or any(each.opname == "BINARY_OP" and "=" in each.argrepr for each in instructions)
             or any(name.endswith("_") and not name.endswith("__") for name in self.attributes)
             or any(isinstance(each, str) and each in ("out", "inplace") for each in constants)
+            or "inplace" in (*code.co_varnames, *code.co_freevars, *self.globals)
             or (
                 any(each is True for each in constants)
                 and not MAYBE_IN_PLACE.isdisjoint(

@@ -152,14 +152,8 @@ class GradFrom(nn.Module):
                 raise GradSwapError(
                     f"`{name}` can only be replaced by a module. Build a new GradFrom."
                 )
-        elif not name.startswith("_") and name not in (
-            *self.__dict__,
-            *dir(type(self)),
-            *self._modules,
-            "swap",
-        ):
-            if hasattr(exact, name):  # a schedule for `bits` must reach the module that reads it
-                return setattr(exact, name, value)
+        elif hasattr(exact, name) and name not in ("swap", *dir(self)) and not name.startswith("_"):
+            return setattr(exact, name, value)  # a schedule for `bits` must reach its reader
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:

@@ -10,10 +10,10 @@ from . import _autocast, _derived, _torch
 from ._call import Call, Gradients, Link
 from ._errors import GradSwapError
 from ._outputs import cast_like, line_up
-from ._parameters import call_with
-from ._plan import Share, is_floating, values_from
+from ._plan import Share, call_rule, is_floating
 from ._purity import Pin, fingerprint
-from ._state import Reach
+from ._reach import Reach
+from ._tree import paths
 
 _MAX_RECENT = 8
 
@@ -31,52 +31,56 @@ class _Recompute:
     def recompute(
         self, saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]
     ) -> Gradients:
-        share, create_graph = self.share, torch.is_grad_enabled()
-        leaves = self.template.copy()
-        for leaf, tensor in zip(share.tensors, saved, strict=False):
-            leaves[leaf] = tensor
-        for leaf in share.foreign:
-            leaves[leaf] = leaves[leaf].detach()
-        tensors = [*[leaves[leaf] for leaf in share.owned], *saved[len(share.tensors) :]]
+        create_graph = is_grad_enabled()
         try:
-            _torch.set_grad_enabled(True)
-            # Aliases keep two uses of one tensor apart, and its hooks from firing twice.
-            aliases = [
-                tensor.view_as(tensor) if create_graph else tensor.detach().requires_grad_(asked)
-                for tensor, asked in zip(tensors, wanted, strict=True)
-            ]
-            for leaf, alias in zip(share.owned, aliases, strict=False):
-                leaves[leaf] = alias
-            if self.autocast or _torch.any_autocast():
-                with _autocast.restored(self.autocast):
-                    result = self.evaluate(leaves, aliases)
+            if self.autocast or _torch.backward_is_watched():
+                # Whatever surrounds this backward pass did not surround the call.
+                with (
+                    torch.inference_mode(False),
+                    _torch.without_functorch(),
+                    _autocast.restored(self.autocast),
+                ):
+                    aliases, roots, seeds = self._graph(saved, upstream, wanted, create_graph)
             else:
-                result = self.evaluate(leaves, aliases)
-            shapes = [None if each is None else each.shape for each in upstream]
-            roots, seeds = [], []
-            for root, seed in zip(
-                line_up(result, self.layout, shapes, share.title), upstream, strict=True
-            ):
-                if root is not None and seed is not None and root.requires_grad:
-                    roots.append(cast_like(root, seed))
-                    seeds.append(seed)
+                aliases, roots, seeds = self._graph(saved, upstream, wanted, create_graph)
         finally:
             _torch.set_grad_enabled(create_graph)
-
         self.inspect(roots, aliases)
         targets = [alias for alias, asked in zip(aliases, wanted, strict=True) if asked]
         found = iter(_torch.differentiate(roots, seeds, targets, create_graph) if roots else ())
         gradients = [next(found, None) if asked else None for asked in wanted]
-        for index in range(len(share.owned)):
+        for index in range(len(self.share.owned)):
             if wanted[index] and gradients[index] is None:
-                gradients[index] = torch.zeros_like(tensors[index])
+                gradients[index] = torch.zeros_like(aliases[index])
         return gradients
 
+    def _graph(
+        self, saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool], connected: bool
+    ) -> tuple[list[Tensor], list[Tensor], list[Tensor]]:
+        """Stand-ins for the inputs, the approximation's outputs on them, and their upstream gradients."""
+        _torch.set_grad_enabled(True)
+        share, leaves = self.share, self.template.copy()
+        for leaf, tensor in zip(share.tensors, saved, strict=False):
+            leaves[leaf] = tensor.detach() if leaf in share.foreign else tensor
+        tensors = [*[leaves[leaf] for leaf in share.owned], *saved[len(share.tensors) :]]
+        # Aliases keep two uses of one tensor apart, and its hooks from firing twice.
+        aliases = [
+            tensor.view_as(tensor) if connected else tensor.detach().requires_grad_(asked)
+            for tensor, asked in zip(tensors, wanted, strict=True)
+        ]
+        for leaf, alias in zip(share.owned, aliases, strict=False):
+            leaves[leaf] = alias
+        shapes = [None if each is None else each.shape for each in upstream]
+        lined = line_up(self.evaluate(leaves, aliases), self.layout, shapes, share.title)
+        roots, seeds = [], []
+        for root, seed in zip(lined, upstream, strict=True):
+            if root is not None and seed is not None and root.requires_grad:
+                roots.append(cast_like(root, seed))
+                seeds.append(seed)
+        return aliases, roots, seeds
+
     def evaluate(self, leaves: list[Any], aliases: list[Tensor]) -> Any:
-        if self.share.in_order:
-            return self.function(*leaves)
-        values = [*values_from(self.plan, leaves), *self.defaults]
-        return call_with(self.function, self.share.selection, values)
+        return call_rule(self.function, self.plan, self.share, leaves, self.defaults)
 
     def inspect(self, roots: list[Tensor], aliases: list[Tensor]) -> None:
         """A chance to refuse the recomputed graph."""
@@ -88,7 +92,9 @@ class Deferred(_Recompute):
     def __init__(self, pin: Pin, call: Call, share: Share, fuse: bool) -> None:
         super().__init__(pin.function, call, share)
         self.pin, self.fuse = pin, fuse
-        self.key: Any = pin.key, share.description, self.layout, self.autocast, fuse
+        tree, floating = self.layout
+        outputs = tree and (*paths(tree, ""), floating)
+        self.key: Any = pin.key, share.description, outputs, self.autocast, fuse
         if share.others or share.defaults:
             constants = [self.template[leaf] for leaf in share.others]
             self.key += (fingerprint(constants + [self.defaults[at] for at in share.defaults]),)

@@ -121,7 +121,7 @@ def _derive(
 
     gradients, graph = trace(function, present)
     if graph is None:
-        return gradients, None
+        return function(present), None
     simplify(graph)
     program = _fused(graph, present) if fuse and _gains_from_fusion(graph) else to_python(graph)
     if len(present) == len(tensors):

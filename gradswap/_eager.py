@@ -21,7 +21,7 @@ from ._call import (
 from ._function import generated
 from ._native import own_carriers, own_leaves
 from ._outputs import SINGLE, convert, has_tensor, rebuild
-from ._state import frozen
+from ._state import frozen_leaves
 from ._torch import any_autocast, is_private, saved_tensor_hooks, set_grad_enabled, versions
 
 _only = itemgetter(0)
@@ -37,7 +37,7 @@ def run(call: Call, rules: Sequence[Rule], values: Sequence[Any]) -> Any:
         call.leaves = leaves = [each.clone() if _is_inference(each) else each for each in leaves]
         before = versions(leaves, plan.watched)
     if plan.freezes:
-        call.leaves = [frozen(each) for each in leaves]
+        call.leaves = frozen_leaves(leaves, exact.sealed.spec.method)
 
     if plan.own is not None:
         box = [exact.call(plan, own_leaves(plan, leaves))]

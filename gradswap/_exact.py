@@ -12,7 +12,7 @@ from ._errors import GradSwapError, name_of
 from ._numpy import is_numpy_callable, suggest_numpy, to_array
 from ._parameters import call_with, read_signature
 from ._plan import Plan, Sealed, values_from
-from ._state import Reach
+from ._reach import Reach
 
 Batching = str | dict[str, str] | None
 
@@ -42,7 +42,7 @@ class Exact:
         self.batched = tuple(batching) if isinstance(batching, dict) else None
 
         # Code that calls `.numpy()` can write into a tensor unseen, and Dynamo would imitate it.
-        self.converts = not self.numpy and "numpy" in Reach(function).attributes()
+        self.converts = not self.numpy and Reach(function).converts()
 
     def hand_over(self, plan: Plan, leaves: Sequence[Any]) -> Sequence[Any]:
         """The leaves as the function takes them: private copies, if it works on arrays."""

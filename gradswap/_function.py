@@ -38,6 +38,8 @@ def generated(name: str, signature: str, inputs: int, outputs: int) -> Callable[
                 raise changed_in_place(name) from error
             raise
         wanted = (True,) if inputs == 1 else requested(ctx)
+        if True not in wanted:
+            return (None,) * (1 + inputs)
         return None, *ctx.pull(saved, upstream, wanted)
 
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}

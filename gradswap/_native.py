@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-
 from ._call import Call, Carrier, Rule
 from ._errors import GradSwapError
 from ._numpy import is_numeric_array
-from ._outputs import is_live, module_parameters, zero_carrier
+from ._outputs import is_live, zero_carriers
 from ._plan import Plan, Share, is_floating, refusal
 from ._tree import leaves_of
 
@@ -49,11 +47,8 @@ def own_carriers(call: Call, result: Any) -> tuple[list[Carrier], tuple[Share, .
         return [], (*plan.shares, *unserved)
     if call.exact.converts or any([is_numeric_array(leaf) for leaf in leaves_of(result)]):
         raise no_native_gradient(name)
-    tensors: list[Tensor] = [call.leaves[leaf] for leaf in plan.own or ()]
-    tensors += module_parameters([call.exact.function, *call.leaves])
-    live = [tensor for tensor in tensors if is_live(tensor)]
-    zeros = [(at, zero_carrier(output, live)) for at, output in enumerate(call.outputs) if live]
-    return zeros, plan.shares
+    own = [call.leaves[leaf] for leaf in plan.own or ()]
+    return zero_carriers(call.outputs, own, [call.exact.function, *call.leaves]), plan.shares
 
 
 def no_native_gradient(name: str) -> GradSwapError:

@@ -166,10 +166,17 @@ def cast_like(tensor: Tensor, like: Tensor) -> Tensor:
     return (tensor if like.is_complex() else tensor.real).to(like.dtype)
 
 
-def zero_carrier(output: Tensor, tensors: Sequence[Tensor]) -> Tensor:
-    """A tensor like the output, through which these tensors get zeros even from a NaN gradient."""
-    nothing = [tensor.unsqueeze(0)[:0].sum().real.to(output) for tensor in tensors]
-    return torch.stack(nothing).sum().expand(output.shape)
+def zero_carriers(
+    outputs: list[Tensor], tensors: list[Tensor], owners: list[Any]
+) -> list[tuple[int, Tensor]]:
+    """For a constant result: these tensors and the owners' parameters get zeros, even from a NaN."""
+    live = [tensor for tensor in (*tensors, *module_parameters(owners)) if is_live(tensor)]
+    nothing = [tensor.unsqueeze(0)[:0].sum().real for tensor in live]
+    return [
+        (index, torch.stack([each.to(output) for each in nothing]).sum().expand(output.shape))
+        for index, output in enumerate(outputs)
+        if live
+    ]
 
 
 def module_parameters(candidates: Sequence[Any]) -> list[Tensor]:

@@ -23,12 +23,13 @@ from ._parameters import (
     Parameters,
     Selection,
     bind,
+    call_with,
     match,
     names_in,
     required_in,
 )
 from ._purity import is_immutable
-from ._tree import Tree, flatten, paths, unflatten_each
+from ._tree import Tree, flatten, is_builtin, is_shareable, paths, unflatten_each
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 
@@ -135,9 +136,23 @@ def values_from(plan: Plan, leaves: Sequence[Any]) -> Sequence[Any]:
     return unflatten_each(plan.signature[1], leaves) if plan.nested else leaves
 
 
-@lru_cache(maxsize=1024)
+def call_rule(
+    function: Any, plan: Plan, share: Share, leaves: Sequence[Any], defaults: Sequence[Any]
+) -> Any:
+    if share.in_order:
+        return function(*leaves)
+    return call_with(function, share.selection, [*values_from(plan, leaves), *defaults])
+
+
 def make_plan(spec: Spec, signature: Signature) -> Plan:
+    return (cached_plan if all(map(is_shareable, signature[1])) else _plan)(spec, signature)
+
+
+def _plan(spec: Spec, signature: Signature) -> Plan:
     return _Planner(spec, signature).plan()
+
+
+cached_plan = lru_cache(maxsize=1024)(_plan)
 
 
 class _Planner:
@@ -254,6 +269,7 @@ class _Planner:
         mutable = [
             self.paths[i] for i in leaves if self.kinds[i] not in (FLOATING, INTEGER, CONSTANT)
         ]
+        mutable += [self.names[source] for source in read if not is_builtin(self.trees[source])]
         mutable += [
             each.name
             for each in self.arguments

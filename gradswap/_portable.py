@@ -9,12 +9,14 @@ import importlib
 import marshal
 import sys
 from functools import partial, reduce
+from pathlib import Path
 from types import CellType, FunctionType, ModuleType
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
-from ._code import UNBOUND, cells, contents, free_values, with_values
+from ._code import UNBOUND, cells, contents, free_values
 from ._errors import GradSwapError
 from ._tree import leaves_of
 
@@ -55,43 +57,86 @@ class _Anonymous:
         self.function = function
 
     def __reduce__(self) -> tuple[Any, ...]:
-        function = self.function
-        # The script that loads it has other globals than the script that stored it.
-        module = sys.modules.get(function.__module__)
+        function, own = self.function, cells(self.function)
+        name = function.__globals__.get("__name__", "")
         importable = (
-            function.__module__ != "__main__"
-            and getattr(module, "__dict__", None) is function.__globals__
+            name != "__main__"
+            and getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
         )
+        # Another script has other globals, so a script's functions take theirs along.
         values = {
-            name: Ellipsis if value is function else portable(value)
-            for name, value in free_values(function).items()
-            if value is not UNBOUND and (name in cells(function) or not importable)
+            key: portable(value)
+            for key, value in free_values(function).items()
+            if not importable and key not in own and value is not UNBOUND and value is not function
         }
+        attributes = {
+            key: getattr(function, key) for key in ("__name__", "__qualname__", "__kwdefaults__")
+        }
+        attributes |= {key: portable(value) for key, value in vars(function).items()}
         return _load_function, (
             sys.version_info[:2],
             marshal.dumps(function.__code__),
-            function.__module__ if importable else None,
+            name if importable else ("__main__", _script()) if name == "__main__" else None,
             values,
+            tuple(_cells.setdefault(id(cell), _Cell(cell)) for cell in own.values()),
             function.__defaults__ and tuple(map(portable, function.__defaults__)),
-            function.__kwdefaults__,
+            attributes,
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> FunctionType:
         function = self.function
         if id(function) not in memo:
-            memo[id(function)] = function  # for a function that refers to itself
-            values = {
-                name: copy.deepcopy(portable(value), memo)
-                for name, cell in cells(function).items()
-                if _belongs_to_copy(value := contents(cell), memo)
-            }
-            memo[id(function)] = twin = with_values(function, values, function.__globals__)
+            closure = tuple(_copy_cell(cell, memo) for cell in cells(function).values())
+            twin = FunctionType(
+                function.__code__, function.__globals__, function.__name__, None, closure
+            )
             twin.__defaults__, twin.__kwdefaults__ = copy.deepcopy(
                 (function.__defaults__, function.__kwdefaults__), memo
             )
             twin.__qualname__, twin.__doc__ = function.__qualname__, function.__doc__
             vars(twin).update(vars(function))
+            memo[id(function)] = twin
         return memo[id(function)]
+
+
+class _Cell:
+    """One stand-in for each cell, so that functions which share a variable still do."""
+
+    def __init__(self, cell: CellType) -> None:
+        self.cell = cell
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        value = contents(self.cell)
+        return (
+            _load_cell,
+            (),
+            None if value is UNBOUND else [portable(value)],
+            None,
+            None,
+            _fill_cell,
+        )
+
+
+_cells: WeakValueDictionary[int, _Cell] = WeakValueDictionary()
+
+
+def _copy_cell(cell: CellType, memo: dict[int, Any]) -> CellType:
+    if id(cell) not in memo and _belongs_to_copy(value := contents(cell), memo):
+        memo[id(cell)] = twin = CellType()
+        twin.cell_contents = copy.deepcopy(portable(value), memo)
+    return memo.get(id(cell), cell)
+
+
+def _script() -> str:
+    return Path(getattr(sys.modules["__main__"], "__file__", "")).name
+
+
+def _load_cell() -> CellType:
+    return CellType()
+
+
+def _fill_cell(cell: CellType, state: list[Any]) -> None:
+    (cell.cell_contents,) = state
 
 
 def _belongs_to_copy(value: Any, memo: dict[int, Any]) -> bool:
@@ -115,27 +160,26 @@ def _load_wrapped(function: Any, depth: int) -> Any:
 def _load_function(
     python: tuple[int, int],
     bytecode: bytes,
-    module: str | None,
+    home: str | tuple[str, str] | None,
     values: dict[str, Any],
+    closure: tuple[CellType, ...],
     defaults: tuple[Any, ...] | None,
-    keywords: dict[str, Any] | None,
+    attributes: dict[str, Any],
 ) -> FunctionType:
     if python != sys.version_info[:2]:
         raise GradSwapError(
             f"This file holds a lambda or local function as bytecode of Python {python[0]}.{python[1]}. "
             "Load it with that Python and save a state_dict, or define the function at module level."
         )
-    code = marshal.loads(bytecode)
-    closure = {
-        name: CellType(values.pop(name)) if name in values else CellType()
-        for name in code.co_freevars
-    }
-    space = vars(importlib.import_module(module)) if module else values | {"__name__": "__main__"}
-    function = FunctionType(code, space, None, defaults, tuple(closure.values()))
-    function.__kwdefaults__ = keywords
-    for cell in closure.values():
-        if contents(cell) is Ellipsis:
-            cell.cell_contents = function
-    if not module:
-        space.update({name: function for name, value in values.items() if value is Ellipsis})
+    main = vars(sys.modules["__main__"])
+    if isinstance(home, str):
+        space = vars(importlib.import_module(home))
+    elif home == ("__main__", _script()) and values.keys() <= main.keys():
+        space = main  # back in its own script, where a schedule still reaches it
+    else:
+        space = values
+    function = FunctionType(marshal.loads(bytecode), space, None, defaults, closure)
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    values.setdefault(function.__name__, function)  # it may call itself
     return function

@@ -6,7 +6,6 @@ The test is conservative. Whatever fails it is recorded at the call, which is al
 import builtins
 import re
 from collections.abc import Callable
-from enum import Enum
 from functools import partial
 from types import CellType, FunctionType, ModuleType
 from typing import Any
@@ -27,15 +26,15 @@ _MAX_HELPER_DEPTH = 8
 def is_immutable(value: Any) -> bool:
     if type(value) in _SCALARS:
         return True
-    if isinstance(value, tuple):
+    if type(value) in (tuple, torch.Size):  # a subclass could have methods that read anything
         return all([is_immutable(item) for item in value])
-    return isinstance(value, np.number | np.bool_ | Enum)
+    return isinstance(value, np.number | np.bool_)
 
 
 def fingerprint(value: Any) -> str:
     """Text that is equal only for interchangeable values: 1, 1.0 and True all differ."""
     if isinstance(value, tuple | list):
-        return f"({','.join([fingerprint(item) for item in value])})"
+        return f"{type(value).__name__}({','.join([fingerprint(item) for item in value])})"
     # NumPy's repr follows print options, and may drop digits.
     return f"{type(value)}{value.item()!r}" if isinstance(value, np.generic) else repr(value)
 
@@ -106,6 +105,8 @@ class Pin:
         self._identify(f"code{code.serial};")
         if code.has_side_effects:
             raise _Stateful("has side effects")
+        if vars(function):
+            raise _Stateful(f"uses `{function.__name__}`, a function with attributes")
         values = free_values(function)
         if code.writes_in_place:
             raise _Stateful("may write in place")

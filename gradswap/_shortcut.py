@@ -51,13 +51,15 @@ def shortcut_for(call: Call) -> Shortcut | None:
     )
     pick_inputs, pick_saved = _picker(plan.shares[0].owned if pull else ()), _picker(watched)
 
-    def evaluate(values: Sequence[Any], like: Tensor | None) -> Tensor:
+    def evaluate(values: Sequence[Any], like: Tensor | None, holds: Any = None) -> Tensor:
         result = call_with(function, selection, values) if selection else function(*values)
         if type(result) is not Tensor or not (
             result.dtype is like.dtype and result.is_same_size(like)
             if like is not None
             else result.is_floating_point()
         ):
+            raise Surprise(result)
+        if holds is not None and not holds(values):  # the function rebound a variable
             raise Surprise(result)
         if getrefcount(result) == _UNSHARED and is_private(result):
             return result
@@ -82,7 +84,7 @@ def shortcut_for(call: Call) -> Shortcut | None:
             before = versions(values, watched)
         except RuntimeError:  # an inference tensor
             return None
-        job = pull, pick_saved(values), evaluate, (values, None)
+        job = pull, pick_saved(values), evaluate, (values, None, still_holds)
         output = generated(name, description, len(inputs), 1)(job, *inputs)
         if before != versions(values, watched):
             raise wrote_into_argument(name)

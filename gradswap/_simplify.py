@@ -61,10 +61,12 @@ def _push_factor(node: fx.Node) -> None:
         return
     link = node
     # Without this node the next ones could get other strides, on which a later view may rely.
-    while len(link.users) == 1 and _is_row_major(source) and _is_row_major(link):
+    while len(link.users) == 1 and _is_row_major(source):
         (user,) = link.users
         linear = user.target in _LINEAR_IN_FIRST and (user.args[0] is link or user.target in _MUL)
         if not linear or user.args.count(link) > 1 or user.meta["tensor"] != node.meta["tensor"]:
+            return
+        if not all(map(_is_row_major, user.all_input_nodes)):
             return
         if (other := _factor(user)) is not None:
             user.target, user.args = aten.mul.Tensor, (link, factor * other)

@@ -7,7 +7,7 @@ from torch import fx
 
 from . import _torch
 from ._errors import GradSwapError
-from ._state import Reach
+from ._reach import Reach
 from ._tree import leaves_of
 
 

@@ -26,6 +26,7 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 
 _frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
 saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
+is_zero_tensor: Callable[[Tensor], bool] = _C.TensorBase._is_zerotensor
 _owners = _C.TensorBase._use_count
 _storage_users = _C._storage_Use_Count
 
@@ -100,6 +101,7 @@ def backward_is_watched() -> bool:
     return bool(
         count_dispatch_modes()
         or any_autocast()
+        or torch.is_inference_mode_enabled()
         or functorch_active()
         or forward_ad._current_level >= 0
         or _frame_callback()

@@ -73,6 +73,9 @@ class _Recorder(_torch.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is aten._efficientzerotensor.default:  # it has no data, and crashes under a mode
+            self.sound = False
+            return aten.zeros.default(*args, **kwargs)
         if not self.sound or func.__name__.partition(".")[0] in _UNRECORDED:
             return func(*args, **kwargs)
         if func is aten.lift_fresh.default:  # torch.tensor(...) of constants
@@ -144,6 +147,7 @@ def is_plain(tensor: Any) -> bool:
             tensor.is_complex()
             or tensor.is_neg()
             or tensor.is_meta
+            or _torch.is_zero_tensor(tensor)
             or _torch.is_legacy_batched(tensor)
         )
     )

@@ -18,7 +18,10 @@ from ._numpy import BatchedConversion, ConversionWatch, is_numeric_array
 from ._opaque import staged
 from ._outputs import convert, has_tensor, is_live, rebuild, require_tensor_argument
 from ._plan import Plan, Share, Signature, describe, is_floating, make_plan
+from ._state import frozen_leaves
 from ._tree import leaves_of
+
+_OPAQUE = NotImplemented
 
 
 def trace(
@@ -52,40 +55,20 @@ def on_meta(call: Call) -> bool:
 
 
 def run(call: Call, rules: Sequence[Rule]) -> Any:
-    exact, plan = call.exact, call.plan
-    wanted = _wants_gradient()
-    given = own_leaves(plan, call.leaves) if wanted else call.leaves
+    plan, wanted = call.plan, _wants_gradient()
+    shares, kept = plan.shares if wanted else (), call.leaves
     if wanted:  # the exact function, or its caller, may write into the arguments
-        call.leaves = [
-            leaf.clone() if at in plan.watched else leaf for at, leaf in enumerate(call.leaves)
-        ]
+        kept = [leaf.clone() if at in plan.watched else leaf for at, leaf in enumerate(kept)]
+        if plan.freezes and not _needs_shapes(call):
+            kept = frozen_leaves(kept, call.exact.sealed.spec.method)
 
-    shares = plan.shares if wanted else ()
+    result, like = _evaluate(call, rules, kept, wanted)
+    if result is not _OPAQUE:
+        if plan.tensorless and not has_tensor(result):
+            return result
+        call.finish(*convert(result, call.leaves, call.exact.name))
+    call.leaves = kept
     carriers: list[Carrier] = []
-    result = like = None
-    opaque = exact.numpy or (exact.converts and not is_dynamo_compiling())
-    if plan.tensorless and not is_dynamo_compiling():
-        opaque = False
-    if not opaque:
-        try:
-            result = _call_in_sight(exact, plan, given)
-        except BatchedConversion:
-            opaque = True
-    if opaque:
-        _refuse_export(f"`{exact.name}` is NumPy code")
-        first = rules[plan.shares[0].rule] if plan.shares else None
-        if (
-            isinstance(first, Approximation)
-            and _needs_shapes(call)
-            and (wanted or _is_pure(id(first), plan.shares[0].mutable))
-        ):
-            like = first.evaluate(call, plan.shares[0])
-        _bridge.evaluate(call, like if is_floating(like) else None)
-    elif plan.tensorless and not has_tensor(result):
-        return result
-    else:
-        call.finish(*convert(result, call.leaves, exact.name))
-
     if wanted and plan.own is not None:
         carriers, shares = own_carriers(call, result)
     if wanted:
@@ -106,6 +89,35 @@ def run(call: Call, rules: Sequence[Rule]) -> Any:
         for index, output in enumerate(call.outputs)
     ]
     return rebuild(call.layout, call.results, outputs)
+
+
+def _evaluate(
+    call: Call, rules: Sequence[Rule], kept: Sequence[Any], wanted: bool
+) -> tuple[Any, Any]:
+    """The exact result, or `_OPAQUE` with the call filled in; and the first rule's, if it ran for its shapes."""
+    exact, plan = call.exact, call.plan
+    opaque = (
+        exact.numpy
+        if is_dynamo_compiling()
+        else (exact.numpy or exact.converts) and not plan.tensorless
+    )
+    if not opaque:
+        try:
+            return _call_in_sight(
+                exact, plan, own_leaves(plan, call.leaves) if wanted else call.leaves
+            ), None
+        except BatchedConversion:
+            pass
+    _refuse_export(f"`{exact.name}` is NumPy code")
+    like, first = None, rules[plan.shares[0].rule] if plan.shares else None
+    if (
+        isinstance(first, Approximation)
+        and _needs_shapes(call)
+        and (wanted or _is_pure(id(first), plan.shares[0].mutable))
+    ):
+        like = first.evaluate(Call(exact, plan, kept), plan.shares[0])
+    _bridge.evaluate(call, like if is_floating(like) else None)
+    return _OPAQUE, like
 
 
 def _wants_gradient() -> bool:

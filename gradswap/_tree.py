@@ -4,7 +4,7 @@ torch's pytree leaves out unregistered dataclasses and subclasses, and takes apa
 that must reach the user's function untouched.
 """
 
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,10 +14,11 @@ from torch.compiler import is_dynamo_compiling
 
 from ._errors import GradSwapError
 
-# None for a leaf, else (type, keys, subtrees, a defaultdict's factory).
+# None for a leaf, else (type, keys, subtrees, extras).
 Tree = tuple[type, tuple[Any, ...], tuple[Any, ...], Any] | None
 
 MAX_DEPTH = 100
+_BUILTINS = (tuple, list, dict, OrderedDict)
 _NEVER_CONTAINERS = (Tensor, nn.Module, np.ndarray, int, float, str, type(None))
 
 
@@ -51,11 +52,34 @@ def flatten(value: Any, leaves: list[Any], whole: bool = False, depth: int = 0) 
         start = len(leaves)
         subtrees = tuple([flatten(item, leaves, whole, depth + 1) for item in items.values()])
         if not whole or any([isinstance(leaf, Tensor) for leaf in leaves[start:]]):
-            factory = value.default_factory if isinstance(value, defaultdict) else None
-            return type(value), tuple(items), subtrees, factory
+            return type(value), tuple(items), subtrees, _extras(value, items)
         del leaves[start:]
     leaves.append(value)
     return None
+
+
+def _extras(value: Any, items: dict[Any, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """A defaultdict's factory and a subclass's own attributes. Not None for unusual keys either."""
+    factory = value.default_factory if isinstance(value, defaultdict) else None
+    attributes = {}
+    if type(value) not in _BUILTINS and not is_dynamo_compiling():
+        attributes = {
+            name: each for name, each in getattr(value, "__dict__", {}).items() if name not in items
+        }
+    usual = not isinstance(value, dict) or all([type(key) in (str, int) for key in items])
+    return None if usual and factory is None and not attributes else (factory, attributes)
+
+
+def is_shareable(tree: Tree) -> bool:
+    """Whether the tree may be a cache key: it holds no object, and no key like 1.0 that equals 1."""
+    return tree is None or (tree[3] is None and all(map(is_shareable, tree[2])))
+
+
+def is_builtin(tree: Tree) -> bool:
+    """Whether the containers have no behaviour or state of their own."""
+    return tree is None or (
+        tree[0] in _BUILTINS and tree[3] is None and all(map(is_builtin, tree[2]))
+    )
 
 
 def leaves_of(value: Any) -> list[Any]:
@@ -67,9 +91,15 @@ def leaves_of(value: Any) -> list[Any]:
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     if tree is None:
         return next(leaves)
-    kind: Any
-    kind, keys, subtrees, factory = tree
-    items = [unflatten(subtree, leaves) for subtree in subtrees]
+    kind, keys, subtrees, extras = tree
+    factory, attributes = extras or (None, None)
+    built = _build(kind, keys, [unflatten(subtree, leaves) for subtree in subtrees], factory)
+    if attributes:
+        vars(built).update(attributes)
+    return built
+
+
+def _build(kind: Any, keys: tuple[Any, ...], items: list[Any], factory: Any) -> Any:
     if issubclass(kind, dict):
         mapping = dict(zip(keys, items, strict=True))
         return kind(factory, mapping) if issubclass(kind, defaultdict) else kind(mapping)

@@ -15,7 +15,7 @@ from ._outputs import rebuild
 from ._parameters import KEYWORD_ONLY, STAR, names_in, read_signature
 from ._plan import values_from
 from ._portable import portable
-from ._state import Reach, may_write
+from ._reach import Reach, may_write
 from ._tree import align, entries, unflatten
 
 _EXTRAS = ("wanted", "output")
@@ -34,7 +34,7 @@ class Vjp(BackwardRule):
         parameters = read_signature(function)[0]
         self.extras = [name for name in names_in(parameters, KEYWORD_ONLY) if name in _EXTRAS]
         self.needs_output = "output" in self.extras
-        self.converts = "numpy" in Reach(function).attributes()
+        self.converts = Reach(function).converts()
         self.writes = may_write(function)
         # A method takes the upstream gradient after `self`.
         self.slot = int(names_in(parameters)[:1] == ["self"])

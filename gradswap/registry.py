@@ -22,5 +22,5 @@ def info() -> Info:
 def clear() -> None:
     """Forget the classes, the derived backwards and the counts. Existing graphs still work."""
     _function.generated.cache_clear()
-    _plan.make_plan.cache_clear()
+    _plan.cached_plan.cache_clear()
     _derived.clear()

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from gradswap import (
     GradFrom,
     GradSwapError,
-    _sites,
+    _attachment,
     estimators,
     grad_from,
     identity,
@@ -121,7 +121,7 @@ def test_written_gradient_sees_variables_as_at_the_call(backend):
     total.backward()
     assert x.grad == 32
     del first, total
-    assert not _sites._pulls
+    assert not _attachment._pulls
 
 
 def test_compiled_code_keeps_no_model_alive():

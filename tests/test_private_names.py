@@ -99,6 +99,18 @@ def test_modes_can_be_left():
         assert type(torch.ones(1)) is torch.Tensor
 
 
+def test_zero_tensor_and_fx():
+    (zero,) = torch.autograd.grad((x := leaf(1.0)).sgn(), x)
+    assert (
+        zero == 0
+        and _torch.is_zero_tensor(torch._efficientzerotensor(1))
+        and not _torch.is_zero_tensor(x)
+    )
+    seen = [_torch.fx_tracing(), _torch.exporting()]
+    torch.fx.symbolic_trace(lambda x: seen.append(_torch.fx_tracing()) or x)
+    assert seen == [False, False, True]
+
+
 def test_legacy_batching():
     x, seen = leaf([1.0]), []
     (y := x * 2).register_hook(lambda g: seen.append(_torch.is_legacy_batched(g)))

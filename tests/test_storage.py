@@ -91,4 +91,4 @@ def test_files_from_the_future_are_refused():
     with pytest.raises(GradSwapError, match="newer gradswap"):
         _swap.load(_swap.FORMAT + 1, None, [], (), False)
     with pytest.raises(GradSwapError, match=r"Python 2\.7"):
-        _portable._load_function((2, 7), b"", None, {}, None, None)
+        _portable._load_function((2, 7), b"", None, {}, (), None, {})

@@ -13,7 +13,7 @@ from .._backward_rule import BackwardRule
 from .._call import Call, Rule
 from .._outputs import convert
 from .._plan import Share
-from .._state import Reach
+from .._reach import Reach
 from ._subject import ReadWatch, Subject
 
 

@@ -16,7 +16,8 @@ from .._call import Call, Rule
 from .._errors import GradSwapError, name_of
 from .._parameters import bind, read_signature
 from .._plan import is_floating
-from .._state import Reach, frozen
+from .._reach import Reach
+from .._state import frozen
 from .._tree import flatten, leaves_of, paths, unflatten_each
 
 

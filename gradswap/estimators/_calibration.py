@@ -108,7 +108,7 @@ class Calibration:
             return trial.steps
         for share in (1, 0.5):  # halfway too, since a saturating function is flat at both ends
             here = there if share == 1 else self._at(share * distance)
-            if not all(map(torch.equal, here, self._at(0.99 * share * distance))):
+            if not all(map(torch.equal, here, self._at(0.9999 * share * distance))):
                 return default.steps
         raise self._refusal("is flat between steps")
 

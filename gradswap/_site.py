@@ -1,0 +1,68 @@
+"""A call without its tensors, for work that a transform or a compiled graph runs later."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import _torch
+from ._exact import Exact
+from ._opaque import Job
+from ._plan import Plan
+
+
+class Array:
+    """An array argument that Dynamo handed over as a tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+
+class Site(Job):
+    """It outlives the call in compiled graphs, so it holds objects weakly."""
+
+    def __init__(
+        self, exact: Exact, plan: Plan, items: Sequence[Any], tensors: list[Tensor]
+    ) -> None:
+        self.owner, self.plan, self.title = weakref.ref(exact), plan, f"`{exact.name}`"
+        self.positions: dict[int, int] = {}
+        self.examples: dict[int, Any] = {}
+        self._readers: list[Callable[..., Any]] = []
+        for index, item in enumerate(items):
+            tensor: Any = item
+            reader: Callable[[Tensor], Any] = Tensor.detach
+            if isinstance(item, torch.SymInt | torch.SymFloat):
+                self.examples[len(tensors)] = _torch.example_value(item)
+                dtype = torch.int64 if isinstance(item, torch.SymInt) else torch.float64
+                tensor, reader = torch.ones((), dtype=dtype, device="cpu") * tensor, Tensor.item
+            elif isinstance(item, Array):
+                tensor, reader = item.tensor, lambda tensor: tensor.numpy().copy()
+            elif not isinstance(item, Tensor):
+                self._readers.append(held(item))
+                continue
+            self.positions[index] = len(tensors)
+            self._readers.append(reader)
+            tensors.append(tensor)
+        rows = {self.positions[leaf] for leaf in plan.batched}
+        self.batched = [position in rows for position in range(len(tensors))]
+        # An array would broadcast against the axis that vmap adds.
+        broadcasts = exact.batching == "elementwise" and any(
+            isinstance(each, np.ndarray) for each in items
+        )
+        self.batching = None if broadcasts else exact.batching
+
+    def fill(self, tensors: Sequence[Tensor]) -> list[Any]:
+        return [
+            reader(tensors[self.positions[index]]) if index in self.positions else reader()
+            for index, reader in enumerate(self._readers)
+        ]
+
+
+def held(value: Any) -> Callable[[], Any]:
+    """A weak reference where the value allows one, and is not remade on each access."""
+    if type(value).__weakrefoffset__ and not callable(getattr(value, "__func__", None)):
+        return weakref.ref(value)
+    return lambda: value
