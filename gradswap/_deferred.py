@@ -35,17 +35,13 @@ class _Recompute:
         try:
             if self.autocast or _torch.backward_is_watched():
                 # Whatever surrounds this backward pass did not surround the call.
-                with (
-                    torch.inference_mode(False),
-                    _torch.without_functorch(),
-                    _autocast.restored(self.autocast),
-                ):
-                    aliases, roots, seeds = self._graph(saved, upstream, wanted, create_graph)
+                connected = create_graph or _torch.functorch_active()  # which forbids new leaves
+                with torch.inference_mode(False), _autocast.restored(self.autocast):
+                    aliases, roots, seeds = self._graph(saved, upstream, wanted, connected)
             else:
                 aliases, roots, seeds = self._graph(saved, upstream, wanted, create_graph)
         finally:
             _torch.set_grad_enabled(create_graph)
-        self.inspect(roots, aliases)
         targets = [alias for alias, asked in zip(aliases, wanted, strict=True) if asked]
         found = iter(_torch.differentiate(roots, seeds, targets, create_graph) if roots else ())
         gradients = [next(found, None) if asked else None for asked in wanted]
@@ -77,6 +73,7 @@ class _Recompute:
             if root is not None and seed is not None and root.requires_grad:
                 roots.append(cast_like(root, seed))
                 seeds.append(seed)
+        self.inspect(roots, aliases)
         return aliases, roots, seeds
 
     def evaluate(self, leaves: list[Any], aliases: list[Tensor]) -> Any:

@@ -43,6 +43,11 @@ def trace_time(function: F) -> F:
     return function
 
 
+def hide_from_torchscript(function: F) -> F:
+    """Newer versions have no TorchScript to hide from."""
+    return torch.jit.ignore(function) if hasattr(torch.jit, "script") else function
+
+
 def by_id(address: int) -> Any:
     """The object behind an `id()` that traced code took, at trace time.
 

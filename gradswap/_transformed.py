@@ -94,7 +94,7 @@ def run(call: Call, rules: Sequence[Rule]) -> Any:
 def _evaluate(
     call: Call, rules: Sequence[Rule], kept: Sequence[Any], wanted: bool
 ) -> tuple[Any, Any]:
-    """The exact result, or `_OPAQUE` with the call filled in; and the first rule's, if it ran for its shapes."""
+    """The exact result (`_OPAQUE` if the call is filled in), and the first rule's if it gave the shapes."""
     exact, plan = call.exact, call.plan
     opaque = (
         exact.numpy

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-import torch
 import wrapt
 
+from . import _torch
 from ._code import cells
 from ._portable import found_by_name
 from ._swap import Swap
@@ -68,7 +68,7 @@ def wrap(swap: Swap) -> Any:
     if not swap.method:
         return Swapped(swap)
     # torch.jit.script would compile the raw function's source.
-    return torch.jit.ignore(functools.wraps(swap.exact.function)(_entry(swap)))
+    return _torch.hide_from_torchscript(functools.wraps(swap.exact.function)(_entry(swap)))
 
 
 def swap_of(function: Any) -> Swap | None:

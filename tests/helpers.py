@@ -1,7 +1,13 @@
+import pytest
 import torch
 from torch.testing import assert_close
 
 from gradswap import _derived
+
+
+def require_torchscript():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no TorchScript")
 
 
 def leaf(values, dtype=torch.float32):

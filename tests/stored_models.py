@@ -31,7 +31,7 @@ class Named(nn.Module):
         self.parts = [
             binarize,
             ops.round,
-            grad_from(torch.sin)(binarize),
+            grad_from(torch.sin)(ops.sign),
             grad_from(identity, wrt=0)(torch.floor),
             grad_from(native)(torch.relu),
             grad_from(surrogates.atan(3.0), fuse=True)(np.sign),
@@ -62,6 +62,7 @@ class WithLambdas(Named):
         super().__init__()
         self.gain = nn.Parameter(torch.tensor(0.5))
         self.parts += [
+            grad_from(torch.sin)(binarize),
             grad_from(lambda x: (self.gain * x).tanh())(lambda x: x.sign()),
             grad_from(vjp(lambda grad, x: 2 * grad))(lambda x, shift=1: x + shift),
         ]

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from helpers import counted, expect, gradients, leaf, same_bits
+from helpers import counted, expect, gradients, leaf, require_torchscript, same_bits
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
@@ -228,6 +228,7 @@ def test_onnx(gradients_on):
 
 
 def test_jit_trace_never_freezes_converted_values():
+    require_torchscript()
     f = grad_from(identity)(lambda x: torch.tensor(np.fix(np.asarray(x.detach()))))
     with (
         pytest.warns(torch.jit.TracerWarning),
@@ -315,6 +316,7 @@ def test_symbolic_trace(model):
 
 
 def test_script():
+    require_torchscript()
     assert slope(torch.jit.script(nn.Sequential(Binarized())), 0.0) == 1
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import leaf
+from helpers import leaf, require_torchscript
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -46,6 +46,8 @@ FLAGS = sorted({name for _, names in STATES.values() for name in names.split()})
 
 @pytest.mark.parametrize("state", STATES)
 def test_flags(state):
+    if state == "jit":
+        require_torchscript()
     transform, names = STATES[state]
     assert inside(transform, lambda x: {name for name in FLAGS if getattr(_torch, name)()}) == set(
         names.split()

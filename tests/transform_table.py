@@ -5,7 +5,7 @@ import warnings
 import numpy as np
 import torch
 import torch.autograd.forward_ad as forward_ad
-from helpers import oracle, uneven
+from helpers import oracle, require_torchscript, uneven
 from torch import func, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -217,6 +217,7 @@ def exported_for_inference(model, x):
 
 
 def jit_trace(model, x):
+    require_torchscript()
     return backward(model, -x, model if model.reference else torch.jit.trace(model, x))
 
 
