@@ -1,7 +1,7 @@
 """Autocast as it stood at a call, for work that happens later or on another thread."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -21,12 +21,16 @@ def current() -> State:
     return state
 
 
+def restored(state: State) -> AbstractContextManager[None]:
+    return _entered(state) if state or _torch.any_autocast() else nullcontext()
+
+
 @contextmanager
-def restored(state: State) -> Iterator[None]:
+def _entered(state: State) -> Iterator[None]:
     with ExitStack() as stack:
-        if state or current():
-            for device in _DEVICES:
-                dtype = dict(state).get(device)
-                enabled = dtype is not None
-                stack.enter_context(torch.autocast(device, dtype, enabled, cache_enabled=False))
+        for device in _DEVICES:
+            dtype = dict(state).get(device)
+            stack.enter_context(
+                torch.autocast(device, dtype, dtype is not None, cache_enabled=False)
+            )
         yield

@@ -24,7 +24,7 @@ class Request:
     plan: Plan
     share: Share
     layout: Layout
-    function: Callable[..., Any]  # the rule's `subject`
+    function: Callable[..., Any]  # what the rule remembered
     leaves: list[Any]
     results: list[Any]  # the leaves of the result, if the rule needs it
     upstream: list[Tensor]
@@ -36,9 +36,9 @@ class BackwardRule(Rule):
     needs_output = False
     follows_batching = False  # whether a batch of requests may be merged as `batching` allows
 
-    def subject(self, exact: Exact) -> Any:
-        """The user's function that runs in backward."""
-        return exact.function
+    def remember(self, exact: Exact, arguments: list[tuple[str, Any]]) -> Callable[[str], Any]:
+        """A way to get the user's function that runs in backward, as it is now."""
+        return Snapshot(exact.function, arguments).restore
 
     def is_opaque(self, exact: Exact) -> bool:
         """Whether autograd and vmap cannot see through `gradients`."""
@@ -65,7 +65,7 @@ class BackwardRule(Rule):
         exact, plan, layout, autocast = call.exact, call.plan, call.layout, _autocast.current()
         others = {leaf: call.leaves[leaf] for leaf in share.others}
         named = [(plan.paths[leaf], value) for leaf, value in others.items()]
-        snapshot = Snapshot(self.subject(exact), named)
+        restore = self.remember(exact, named)
         skeleton = [Tensor if isinstance(each, Tensor) else each for each in call.results]
         blanks = [(output.shape, output.dtype, output.device) for output in call.outputs]
 
@@ -77,7 +77,7 @@ class BackwardRule(Rule):
                 plan,
                 share,
                 layout,
-                snapshot.restore(share.title),
+                restore(share.title),
                 [known.get(leaf) for leaf in range(len(plan.paths))],
                 [next(tensors, None) if each is Tensor else each for each in skeleton],
                 [
@@ -151,8 +151,8 @@ class Refusal(BackwardRule):
 
     name = "refusal"
 
-    def subject(self, exact: Exact) -> Any:
-        return None
+    def remember(self, exact: Exact, arguments: list[tuple[str, Any]]) -> Callable[[str], Any]:
+        return lambda title: None
 
     def gradients(self, request: Request) -> Sequence[Tensor]:
         raise refused(request.plan, request.share, request.wanted)

@@ -16,7 +16,8 @@ from ._call import Call
 from ._errors import GradSwapError
 from ._exact import Exact
 from ._outputs import Layout, convert
-from ._plan import Share, make_plan, share_of
+from ._plan import Share, share_of
+from ._planner import make_plan
 from ._site import Array, held
 from ._tree import unflatten
 

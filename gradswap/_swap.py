@@ -18,7 +18,8 @@ from ._errors import GradSwapError
 from ._exact import Exact
 from ._outputs import has_tensor
 from ._parameters import KEYWORD_ONLY, POSITIONAL
-from ._plan import PLAIN_TENSORS, Plan, Spec, describe, make_plan, seal
+from ._plan import PLAIN_TENSORS, Plan, Spec, describe, seal
+from ._planner import make_plan
 from ._portable import portable
 from ._shortcut import Shortcut, Surprise, shortcut_for
 from ._stack import Layer, Options, rule_for, spec_for

@@ -17,7 +17,8 @@ from ._native import own_carriers, own_leaves
 from ._numpy import BatchedConversion, ConversionWatch, is_numeric_array
 from ._opaque import staged
 from ._outputs import convert, has_tensor, is_live, rebuild, require_tensor_argument
-from ._plan import Plan, Share, Signature, describe, is_floating, make_plan
+from ._plan import Plan, Share, Signature, describe, is_floating
+from ._planner import make_plan
 from ._state import frozen_leaves
 from ._tree import leaves_of
 
@@ -202,12 +203,12 @@ def _graft(output: Tensor, carriers: list[Tensor]) -> Tensor:
     if not carriers:
         return output if _torch.exporting() else output.clone()
     carrier = sum(carriers[1:], carriers[0])
-    if is_dynamo_compiling() or _torch.exporting() or _jit_tracing():
-        # These lose a Function's rule, but keep a write that autograd does not see.
-        grafted = carrier + torch.zeros_like(output)
-        grafted.detach().copy_(output)
-        return grafted
-    return _Graft.apply(output, carrier.clone())
+    if not (is_dynamo_compiling() or _torch.exporting()) and _torch.recording_graph():
+        return _Graft.apply(output, carrier.clone())  # `linearize` would fold the write below away
+    # A write that autograd does not see. Compilers and export would lose a Function's rule.
+    grafted = carrier + torch.zeros_like(output)
+    grafted.detach().copy_(output)
+    return grafted
 
 
 class _Graft(torch.autograd.Function):

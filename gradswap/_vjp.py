@@ -15,7 +15,9 @@ from ._outputs import rebuild
 from ._parameters import KEYWORD_ONLY, STAR, names_in, read_signature
 from ._plan import values_from
 from ._portable import portable
+from ._purity import Pin, is_immutable
 from ._reach import Reach, may_write
+from ._state import Snapshot
 from ._tree import align, entries, unflatten
 
 _EXTRAS = ("wanted", "output")
@@ -35,7 +37,7 @@ class Vjp(BackwardRule):
         self.extras = [name for name in names_in(parameters, KEYWORD_ONLY) if name in _EXTRAS]
         self.needs_output = "output" in self.extras
         self.converts = Reach(function).converts()
-        self.writes = may_write(function)
+        self.writes, self.pin = may_write(function), Pin(function)
         # A method takes the upstream gradient after `self`.
         self.slot = int(names_in(parameters)[:1] == ["self"])
         self.parameters = parameters and tuple(
@@ -53,8 +55,11 @@ class Vjp(BackwardRule):
     def bound_to(self, owner: Any) -> Self:
         return type(self)(partial(self.function, owner)) if self.slot else self
 
-    def subject(self, exact: Exact) -> Any:
-        return self.function
+    def remember(self, exact: Exact, arguments: list[tuple[str, Any]]) -> Callable[[str], Any]:
+        pin = self.pin
+        if pin.function and pin.is_current() and all(is_immutable(each) for _, each in arguments):
+            return lambda title: pin.function
+        return Snapshot(self.function, arguments).restore
 
     def is_opaque(self, exact: Exact) -> bool:
         return exact.numpy or exact.converts or self.converts

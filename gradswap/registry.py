@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from . import _derived, _function, _plan
+from . import _derived, _function, _planner
 
 __all__ = ["Info", "clear", "info"]
 
@@ -22,5 +22,5 @@ def info() -> Info:
 def clear() -> None:
     """Forget the classes, the derived backwards and the counts. Existing graphs still work."""
     _function.generated.cache_clear()
-    _plan.cached_plan.cache_clear()
+    _planner.cached_plan.cache_clear()
     _derived.clear()
