@@ -179,15 +179,16 @@ def _child_name(index: int) -> str:
     return ("exact", "rule")[index] if index < 2 else f"rule_{index}"
 
 
-def find_swap(function: Any) -> Swap | None:
-    return function.current_swap() if isinstance(function, GradFrom) else swap_of(function)
+def _find_swap(function: Any) -> Swap | None:
+    """A subclass of GradFrom may have a forward of its own, and counts as any other module."""
+    return function.current_swap() if type(function) is GradFrom else swap_of(function)
 
 
 def _stack(exact: Any, layer: Layer, options: Options, method: bool) -> Swap:
     """Stacked decorators become one swap, so that the exact function runs once."""
     if isinstance(exact, MethodType) and (inner := swap_of(exact.__func__)):
         function: Any = MethodType(inner.exact.function, exact.__self__)
-    elif inner := find_swap(exact):
+    elif inner := _find_swap(exact):
         function = inner.exact.function
     else:
         _check_exact(exact)

@@ -62,9 +62,8 @@ class Swap:
         ]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for name, position, default in self.tensor_defaults:
-            if position is None or position >= len(args):
-                kwargs.setdefault(name, default)
+        if self.tensor_defaults:
+            self._add_tensor_defaults(len(args), kwargs)
         values = (*args, *kwargs.values()) if kwargs else args
         if is_dynamo_compiling():
             return _transformed.trace(self.exact, self.rules, values, tuple(kwargs))
@@ -106,6 +105,11 @@ class Swap:
         ):
             self._shortcuts[key] = shortcut_for(call)
         return output
+
+    def _add_tensor_defaults(self, given: int, kwargs: dict[str, Any]) -> None:
+        for name, position, default in self.tensor_defaults:
+            if position is None or position >= given:
+                kwargs.setdefault(name, default)
 
     def _as_one_node(self, proxy: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         functions = [self.exact.function, *[getattr(rule, "function", None) for rule in self.rules]]

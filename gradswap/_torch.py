@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
@@ -90,9 +90,9 @@ def faking() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 
 
-def intercepted() -> bool:
+def intercepted() -> object:
     """Whether any transform, tracer or compiler is looking at this call."""
-    return bool(
+    return (
         functorch_active()
         or forward_ad._current_level >= 0
         or _frame_callback()
@@ -140,7 +140,7 @@ def versions(leaves: Sequence[Any], indices: Sequence[int]) -> int:
 def version_witness(tensor: Tensor) -> Tensor:
     """A tensor that shares this one's version counter, and none of its memory."""
     witness = tensor.detach()
-    if type(witness) is Tensor and witness.layout is torch.strided:
+    if type(witness) is Tensor and witness.layout is strided:
         witness.data = witness.new_empty(0)
     return witness
 
@@ -162,7 +162,7 @@ def differentiate(
 
 def is_private(tensor: Tensor) -> bool:
     """Whether a write into this tensor would succeed, and reach no other tensor or array."""
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided:
+    if type(tensor) is not Tensor or tensor.layout is not strided:
         return False
     storage = tensor.untyped_storage()
     alone = _owners(tensor) == 1 and _storage_users(storage._cdata) == 2 and storage.resizable()

@@ -278,3 +278,11 @@ def test_attributes_are_written_through():
     assert linear.exact.weight is weight and len(linear.state_dict()) == 2
     with pytest.raises(GradSwapError, match="only be replaced by a module"):
         layer.rule = torch.sin
+
+
+def test_subclass_of_grad_from_keeps_its_forward():
+    class Doubled(GradFrom):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    assert grad_from(identity)(Doubled(torch.sign, torch.tanh))(leaf(3.0)) == 2

@@ -110,7 +110,8 @@ class finite_difference(Estimator):
     def _slopes(self, prober: Prober, leaf: int, box: Box, step: Tensor, base: Any) -> Tensor:
         point = box.point
         step = box.fitting(step)
-        prober.require_movable(leaf, step, "step")
+        if self.step is not None or self.bounds is not None:
+            prober.require_movable(leaf, step, "step")
         up, down = point + step < box.high, point - step > box.low
         if self.method == "central":  # or, at a bound, the three-point formula on the open side
             offsets = [
