@@ -197,7 +197,7 @@ def is_live(tensor: Tensor) -> bool:
         return True
     if is_dynamo_compiling():
         return _torch.under_functorch()
-    return bool(_torch.jit_tracing()) or _torch.needs_gradient(tensor)
+    return bool(_torch.jit_tracing()) or _torch.recording_graph() or _torch.needs_gradient(tensor)
 
 
 def require_tensor_argument(plan: Plan, leaves: Sequence[Any], title: str) -> None:

@@ -76,6 +76,12 @@ def exporting() -> bool:
     return torch.compiler.is_exporting()  # which torch 2.9's Dynamo would take to be always true
 
 
+@trace_time
+def functionalizing() -> bool:
+    levels = _functorch.get_interpreter_stack() or ()
+    return any(level.key() == _functorch.TransformType.Functionalize for level in levels)
+
+
 def fx_tracing() -> bool:
     return torch.fx._symbolic_trace.CURRENT_PATCHER is not None
 

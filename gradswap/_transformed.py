@@ -203,8 +203,10 @@ def _graft(output: Tensor, carriers: list[Tensor]) -> Tensor:
     if not carriers:
         return output if _torch.exporting() else output.clone()
     carrier = sum(carriers[1:], carriers[0])
-    if not (is_dynamo_compiling() or _torch.exporting()) and _torch.recording_graph():
+    if not is_dynamo_compiling() and _torch.forward_mode() and _torch.recording_graph():
         return _Graft.apply(output, carrier.clone())  # `linearize` would fold the write below away
+    if _torch.functionalizing():  # which allows neither a Function nor that write
+        return output - torch.where(carrier.isfinite(), carrier.detach() - carrier, 0)
     # A write that autograd does not see. Compilers and export would lose a Function's rule.
     grafted = carrier + torch.zeros_like(output)
     grafted.detach().copy_(output)

@@ -33,6 +33,7 @@ class Swapped(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
     def __init__(self, swap: Swap) -> None:
         super().__init__(swap.exact.function)
         self._self_swap = swap
+        self._self_entry: Callable[..., Any] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._self_swap.call(args, kwargs)
@@ -40,6 +41,17 @@ class Swapped(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return Swapped
+
+    # torch.compile(decorated) compiles this instead of a frame that all callable objects share.
+    @property
+    def _torchdynamo_orig_callable(self) -> Callable[..., Any]:
+        if self._self_entry is None:
+            self._self_entry = _entry(self._self_swap)
+        return self._self_entry
+
+    @property
+    def _torchdynamo_wrapper_id(self) -> int:
+        return id(self)
 
     __hash__ = object.__hash__
     __eq__ = object.__eq__
@@ -67,8 +79,11 @@ def wrap(swap: Swap) -> Any:
     """Stored files name this function."""
     if not swap.method:
         return Swapped(swap)
-    # torch.jit.script would compile the raw function's source.
-    return _torch.hide_from_torchscript(functools.wraps(swap.exact.function)(_entry(swap)))
+    # A compiled function's attributes would lead Dynamo past the rule, as its source would TorchScript.
+    function = swap.exact.function
+    marked = any(name.startswith("_torchdynamo") for name in getattr(function, "__dict__", ()))
+    method = functools.wraps(function, updated=() if marked else ("__dict__",))(_entry(swap))
+    return _torch.hide_from_torchscript(method)
 
 
 def swap_of(function: Any) -> Swap | None:

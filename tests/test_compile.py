@@ -11,6 +11,7 @@ import torch
 from helpers import counted, expect, gradients, leaf, require_torchscript, same_bits
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from gradswap import (
@@ -333,3 +334,31 @@ def test_shapes_that_follow_no_argument_recompile(exact):
 def test_made_up_data_suits_bins():
     f, bins = grad_from(identity)(np.digitize), np.array([-1.0, 0, 1, 2])
     expect(whole(lambda x: f(x, bins))(leaf([-2.0, 0.5])), [0, 2])
+
+
+@pytest.mark.parametrize(
+    "transform", [torch.func.functionalize, lambda f: make_fx(f)(torch.ones(2))]
+)
+def test_functionalize_and_make_fx(transform):
+    run, x = transform(lambda x: ops.round(x * 1) * x), leaf([0.3, 1.6])
+    same_bits(run(x), x.round() * x)
+    assert_close(gradients(run(x), x), gradients((x.round().detach() + x - x.detach()) * x, x))
+
+
+def test_each_function_has_its_own_compilation_budget():
+    for k in range(12):
+        assert slope(whole(grad_from(lambda x, k=k: k * x)(np.sign))) == k
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # Dynamo reads it
+@pytest.mark.parametrize("mark", [torch.compile(backend="eager"), torch.compiler.disable])
+def test_exact_function_that_is_marked_for_dynamo(mark):
+    class Layer(nn.Module):
+        @grad_from(torch.tanh)
+        @mark
+        def binarize(self, x):
+            return x.sign()
+
+    layer, f = Layer(), grad_from(torch.tanh)(mark(lambda x: x.sign()))
+    for run in (f, layer.binarize, lambda x: f(x * 1), lambda x: layer.binarize(x * 1)):
+        assert slope(run, 0.0) == slope(torch.compile(run, backend="aot_eager"), 0.0) == 1

@@ -32,6 +32,10 @@ def within(make_context):
 STATES = {
     "plain": (lambda f: f, ""),
     "vmap": (torch.vmap, "functorch_active under_functorch intercepted backward_is_watched"),
+    "functionalize": (
+        torch.func.functionalize,
+        "functionalizing functorch_active under_functorch intercepted backward_is_watched",
+    ),
     "dual": (within(forward_ad.dual_level), "forward_mode intercepted backward_is_watched"),
     "fake": (
         within(lambda: FakeTensorMode(allow_non_fake_inputs=True)),
