@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from ._builtins import Builtin
 from ._errors import GradSwapError, listing
 
 POSITIONAL_ONLY, POSITIONAL, STAR, KEYWORD_ONLY, STAR_STAR = range(5)
@@ -144,6 +145,27 @@ def match(
                 and each.name not in names_in(parameters)
             ):
                 keywords.append((each.name, each.source))
+    return Selection(tuple(positional), tuple(keywords))
+
+
+def match_builtin(
+    builtin: Builtin, arguments: list[Argument], tensors: list[Argument]
+) -> Selection:
+    """A torch builtin gets the tensors, the other arguments that it requires, and those it knows by name."""
+    known = [each for each in arguments if each.name in builtin.keywords and each not in tensors]
+    required = builtin.positional[: builtin.required]
+    missing = len(required) - len(tensors) - sum(each.name in required for each in known)
+    positional: list[int] = []
+    keywords = [(each.name, each.source) for each in known]
+    for each in arguments:
+        skips = bool(positional) and each.name in builtin.positional[len(positional) + 1 :]
+        if each in tensors and skips:  # as `max` does in clamp(x, max=...)
+            keywords.append((each.name, each.source))
+        elif each in tensors:
+            positional.append(each.source)
+        elif each not in known and missing > 0:
+            positional.append(each.source)
+            missing -= 1
     return Selection(tuple(positional), tuple(keywords))
 
 

@@ -15,6 +15,7 @@ from ._parameters import (
     Selection,
     bind,
     match,
+    match_builtin,
     names_in,
     required_in,
 )
@@ -151,24 +152,9 @@ class _Planner:
         if named is None and rule.owns == "first":
             sources = sources[:1]
 
-        if (
-            rule.owns == "all"
-        ):  # a written gradient is checked against arguments that it does not take
-            read += sources
+        if rule.owns == "all":
+            read += sources  # a written gradient is checked against arguments that it does not take
         leaves = self._leaves(sorted(set(read)))
-        mutable = [
-            self.paths[i] for i in leaves if self.kinds[i] not in (FLOATING, INTEGER, CONSTANT)
-        ]
-        mutable += [self.names[source] for source in read if not is_builtin(self.trees[source])]
-        mutable += [
-            each.name
-            for each in self.arguments
-            if each.source in selection.sources()
-            and (
-                each.name == "inplace"
-                or (not each.given and each.name in self.spec.mutable_defaults)
-            )
-        ]
         owned = tuple(leaf for leaf in self._floating(sources) if leaf in unclaimed)
         return Share(
             index,
@@ -183,7 +169,7 @@ class _Planner:
             tuple(sources),
             selection,
             not any(self.trees) and selection == (tuple(range(len(self.trees))), ()),
-            mutable[0] if mutable else "",
+            self._first_mutable(read, selection),
             f"{selection}{owned}{self.signature}",
         )
 
@@ -199,30 +185,23 @@ class _Planner:
         return match(rule.parameters, offered, self.instance, self.count, title)
 
     def _select_for_builtin(self, builtin: Builtin, named: list[int] | None) -> Selection:
-        """The tensors, the other arguments that it requires, and those that it knows by name."""
         offered = [each for each in self.arguments if each.name not in self.for_rules]
         offered = [each for each in offered if each.given or each.name not in self.spec.unset]
         tensors = [each for each in offered if each.given and self._tensors([each.source])]
         if builtin.unary:
             tensors = [each for each in tensors if not named or each.source in named][:1]
-        known = [each for each in offered if each.name in builtin.keywords and each not in tensors]
-        spare = (
-            builtin.required
-            - len(tensors)
-            - len([e for e in known if e.name in builtin.positional[: builtin.required]])
-        )
-        positional: list[int] = []
-        keywords = [(each.name, each.source) for each in known]
-        for each in offered:
-            if (
-                each in tensors
-                and each.name in builtin.positional[len(positional) + 1 :]
-                and positional
-            ):
-                keywords.append((each.name, each.source))
-            elif each in tensors or (each not in known and (spare := spare - 1) >= 0):
-                positional.append(each.source)
-        return Selection(tuple(positional), tuple(keywords))
+        return match_builtin(builtin, offered, tensors)
+
+    def _first_mutable(self, read: list[int], selection: Selection) -> str:
+        """Something among these values that could change before backward, or that asks for a write."""
+        stable = (FLOATING, INTEGER, CONSTANT)
+        found = [self.paths[leaf] for leaf in self._leaves(read) if self.kinds[leaf] not in stable]
+        found += [self.names[source] for source in read if not is_builtin(self.trees[source])]
+        for each in self.arguments:
+            by_default = not each.given and each.name in self.spec.mutable_defaults
+            if each.source in selection.sources() and (by_default or each.name == "inplace"):
+                found.append(each.name)
+        return found[0] if found else ""
 
     def _named(self, names: Sequence[str | int]) -> list[int]:
         """The given values that these names and positions stand for."""
