@@ -16,7 +16,7 @@ from ._function import requested
 from ._numpy import BatchedConversion
 from ._opaque import Dims, Job, perform, staged
 from ._plan import Share
-from ._site import Site
+from ._site import Attribute, Site
 
 
 class Attachment(Site):
@@ -25,8 +25,15 @@ class Attachment(Site):
     A compiled graph can pass only tensors to its backward, so the note is filed under a token.
     """
 
-    def __init__(self, rule: BackwardRule, call: Call, share: Share, tensors: list[Tensor]) -> None:
-        super().__init__(call.exact, call.plan, [*call.leaves, *call.results], tensors)
+    def __init__(
+        self,
+        rule: BackwardRule,
+        call: Call,
+        share: Share,
+        attributes: Sequence[Attribute],
+        tensors: list[Tensor],
+    ) -> None:
+        super().__init__(call.exact, call.plan, [*call.leaves, *call.results, *attributes], tensors)
         self.rule, self.share, self.layout, self.title = (
             weakref.ref(rule),
             share,
@@ -143,10 +150,12 @@ class _Attach(torch.autograd.Function):
         )
 
 
-def attach(rule: BackwardRule, call: Call, share: Share) -> Sequence[Tensor]:
+def attach(
+    rule: BackwardRule, call: Call, share: Share, attributes: Sequence[Attribute] = ()
+) -> Sequence[Tensor]:
     """Copies of the outputs, whose gradient goes through the rule."""
     tensors: list[Tensor] = []
-    site = Attachment(rule, call, share, tensors)
+    site = Attachment(rule, call, share, attributes, tensors)
     owned = [site.positions[leaf] for leaf in share.owned]
     tensors = [tensor if at in owned else tensor.detach() for at, tensor in enumerate(tensors)]
     for at, source in itertools.product(site.outputs, owned if _torch.functorch_active() else ()):

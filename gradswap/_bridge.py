@@ -18,7 +18,8 @@ from ._exact import Exact
 from ._outputs import Layout, convert
 from ._plan import Share, share_of
 from ._planner import make_plan
-from ._site import Array, held
+from ._reach import Reach
+from ._site import Array, Attribute, held
 from ._tree import unflatten
 
 _LITERALS = (str, bytes, complex, slice, range, Enum, torch.dtype, torch.device)
@@ -78,6 +79,9 @@ def _cross(
         kinds,
         *fixed,
     )
+    for index, name in _attributes_read(handle):
+        owner = call.exact.owner if index < 0 else items[index]
+        flowing.append(getattr(owner, name))
     tensors = _pass(handle, like, *flowing)
     return getattr(call.exact, _outcome(handle)), tensors
 
@@ -102,6 +106,18 @@ class _Crossing:
         self.share = part and share_of(self.plan, *part)
         self.outcome: Any = ()
 
+        objects = dict(
+            zip([at for at, kind in enumerate(kinds) if kind == "o"], fixed, strict=True)
+        )
+        function = getattr(rule, "function", exact.function)
+        reach = Reach(function, [("self", each) for each in objects.values()])
+        places = {id(each): at for at, each in (objects | {-1: exact.owner}).items()}
+        self.attributes = [
+            (places[id(owner)], name, held(owner))
+            for _, owner, name in reach.read_attributes()
+            if id(owner) in places and isinstance(getattr(owner, name), Tensor | int | float)
+        ]
+
     def run(self, like: Tensor | None, flowing: Sequence[Any]) -> Sequence[Tensor]:
         values, fixed = iter(flowing), iter(self.fixed)
         items = [next(fixed)() if kind == "o" else next(values) for kind in self.kinds]
@@ -109,13 +125,16 @@ class _Crossing:
             Array(item) if kind == "a" else item
             for kind, item in zip(self.kinds, items, strict=True)
         ]
+        attributes = [Attribute(owner, name, next(values)) for _, name, owner in self.attributes]
         if self.share is None:
-            self.outcome, tensors = _evaluation.evaluate(self.exact(), self.plan, items, like)
+            self.outcome, tensors = _evaluation.evaluate(
+                self.exact(), self.plan, [*items, *attributes], like
+            )
             return tensors
         count = len(self.plan.paths)
         call = Call(self.exact(), self.plan, items[:count])
         call.finish(items[count:], Layout(*self.layout))
-        return _attachment.attach(self.rule(), call, self.share)
+        return _attachment.attach(self.rule(), call, self.share, attributes)
 
 
 _crossings: dict[int, _Crossing] = {}
@@ -133,6 +152,11 @@ def _open(
     _crossings[handle] = _Crossing(exact, rule, signature, part, layout, kinds, *objects)
     weakref.finalize(exact, _crossings.pop, handle)
     return handle
+
+
+@_torch.trace_time
+def _attributes_read(handle: int) -> tuple[tuple[int, str], ...]:
+    return tuple((index, name) for index, name, _ in _crossings[handle].attributes)
 
 
 def _pass(handle: int, like: Tensor | None, *flowing: Any) -> tuple[Tensor, ...]:

@@ -25,8 +25,8 @@ class Evaluation(Site):
     structure: tuple[Tree, tuple[Any, ...]] | None = None
     like: tuple[Sequence[Any], torch.dtype, torch.device] | None = None
 
-    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        leaves = self.fill(tensors)
+    def run(self, tensors: Sequence[Tensor], real: bool = True) -> list[Tensor]:
+        leaves = self.fill(tensors, real)
         return self._convert(self._exact().call(self.plan, leaves), leaves)
 
     def run_each(self, items: Iterable[Sequence[Tensor]], size: int) -> Iterator[list[Tensor]]:
@@ -108,7 +108,7 @@ class Evaluation(Site):
                 for at, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True))
             ]
             try:
-                return self.run(made_up)
+                return self.run(made_up, real=False)
             except Exception as error:
                 error.add_note(
                     f"{self.title} was called on made-up data, to learn the shapes of its result."

@@ -24,6 +24,9 @@ class Exact:
         self, function: Any, numpy: bool | None, batching: Batching, executor: Executor | None
     ) -> None:
         self.function = function
+        self.owner = getattr(
+            function, "__self__", function
+        )  # the object whose attributes it may read
         self.name = name_of(function)
         self.parameters, self.defaults = read_signature(function)
         self.is_numpys = is_numpy_callable(function)

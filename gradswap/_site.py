@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from . import _torch
+from ._errors import GradSwapError
 from ._exact import Exact
 from ._opaque import Job
 from ._plan import Plan
@@ -21,6 +22,14 @@ class Array:
         self.tensor = tensor
 
 
+class Attribute(NamedTuple):
+    """An attribute that opaque code reads, with the value that the compiled code has for it."""
+
+    owner: Callable[[], Any]
+    name: str
+    value: Any
+
+
 class Site(Job):
     """It outlives the call in compiled graphs, so it holds objects weakly."""
 
@@ -31,7 +40,11 @@ class Site(Job):
         self.positions: dict[int, int] = {}
         self.examples: dict[int, Any] = {}
         self._readers: list[Callable[..., Any]] = []
+        self.attributes = [
+            each._replace(value=None) for each in items if isinstance(each, Attribute)
+        ]
         for index, item in enumerate(items):
+            item = item.value if isinstance(item, Attribute) else item
             tensor: Any = item
             reader: Callable[[Tensor], Any] = Tensor.detach
             if isinstance(item, torch.SymInt | torch.SymFloat):
@@ -54,11 +67,33 @@ class Site(Job):
         )
         self.batching = None if broadcasts else exact.batching
 
-    def fill(self, tensors: Sequence[Tensor]) -> list[Any]:
-        return [
+    def fill(self, tensors: Sequence[Tensor], real: bool = True) -> list[Any]:
+        items = [
             reader(tensors[self.positions[index]]) if index in self.positions else reader()
             for index, reader in enumerate(self._readers)
         ]
+        count = len(items) - len(self.attributes)
+        for (owner, name, _), traced in zip(self.attributes, items[count:], strict=True):
+            # A compiled graph applies its assignments only when it has finished.
+            if real and not _same(getattr(owner(), name), traced):
+                raise GradSwapError(
+                    f"{self.title}: `self.{name}` is changed inside the compiled code, where this "
+                    "function would still see its old value. Pass it as an argument."
+                )
+        return items[:count]
+
+
+def _same(actual: Any, traced: Any) -> bool:
+    if not (isinstance(actual, Tensor) and isinstance(traced, Tensor)):
+        return (
+            not isinstance(actual, Tensor)
+            and not isinstance(traced, Tensor)
+            and (actual == traced or actual != actual)
+        )
+    return actual.is_set_to(traced) or (
+        (actual.shape, actual.dtype) == (traced.shape, traced.dtype)
+        and torch.allclose(actual, traced, 0, 0, True)
+    )
 
 
 def held(value: Any) -> Callable[[], Any]:

@@ -40,8 +40,7 @@ def rule_for(layer: Layer, exact: Exact, method: bool) -> Rule:
     rule = layer.rule
     if not isinstance(rule, Rule):
         rule = Approximation(rule, layer.defer, layer.fuse)
-    owner = getattr(exact.function, "__self__", exact.function)
-    return rule if method or inspect.isfunction(owner) else rule.bound_to(owner)
+    return rule if method or inspect.isfunction(exact.owner) else rule.bound_to(exact.owner)
 
 
 def spec_for(exact: Exact, method: bool, outer: tuple[RuleSpec, ...], inner: Spec | None) -> Spec:

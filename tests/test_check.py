@@ -213,3 +213,15 @@ def test_written_gradient_in_low_precision(dtype):
             grad_from(vjp(lambda g, x: 2 * g * x))(lambda x: narrow(x).square().sum()), x
         ).ok
     assert not check(grad_from(vjp(lambda g, x: g.expand_as(x)))(torch.mean), x).ok
+
+
+def test_faults_in_one_part():
+    assert not check(grad_from(lambda x: x * torch.arange(2))(torch.round), torch.randn(10, 2)).ok
+    f = grad_from(vjp(lambda g, x: g[0] * 1e3 + g[1] * 1.01))(lambda x: (x * 1e3, x))
+    assert not check(f, torch.randn(5, dtype=torch.float64)).ok
+
+
+def test_written_gradient_on_a_kink():
+    assert check(
+        grad_from(vjp(lambda g, x: g * (x > 0)))(torch.relu), torch.tensor([0.0, 1, -1])
+    ).ok

@@ -342,6 +342,8 @@ def test_made_up_data_suits_bins():
 def test_functionalize_and_make_fx(transform):
     run, x = transform(lambda x: ops.round(x * 1) * x), leaf([0.3, 1.6])
     same_bits(run(x), x.round() * x)
+    if transform(lambda x: x.detach() * 1)(x).requires_grad:
+        pytest.skip("this torch's make_fx erases detach")
     assert_close(gradients(run(x), x), gradients((x.round().detach() + x - x.detach()) * x, x))
 
 
@@ -362,3 +364,29 @@ def test_exact_function_that_is_marked_for_dynamo(mark):
     layer, f = Layer(), grad_from(torch.tanh)(mark(lambda x: x.sign()))
     for run in (f, layer.binarize, lambda x: f(x * 1), lambda x: layer.binarize(x * 1)):
         assert slope(run, 0.0) == slope(torch.compile(run, backend="aot_eager"), 0.0) == 1
+
+
+@pytest.mark.parametrize("start", [1.0, torch.tensor(1.0)])
+@pytest.mark.parametrize("written", [False, True])
+def test_attribute_changed_inside_compiled_code(start, written):
+    class Observer(nn.Module):
+        @grad_from(identity, numpy=True)
+        def in_numpy(self, x):
+            return x * float(self.gain)
+
+        @grad_from(vjp(lambda self, g: g * self.gain))
+        def with_vjp(self, x):
+            return x * self.gain
+
+        def forward(self, x, change):
+            if change:
+                self.gain = self.gain + 1
+            return self.with_vjp(x) if written else self.in_numpy(x)
+
+    run = whole(model := Observer())
+    for gain in (1, 2, 3):
+        model.gain = start * gain
+        assert run(leaf(2.0), False) == 2 * gain
+        assert slope(lambda x: run(x, False)) == (gain if written else 1)
+    with pytest.raises(GradSwapError, match=r"`self\.gain` is changed inside"):
+        run(leaf(2.0), True)

@@ -351,3 +351,40 @@ def test_bad_options(make):
 def test_options_that_do_not_fit_the_call(rule, options, message):
     with pytest.raises(GradSwapError, match=message):
         grad_from(rule, **options)(lambda x: x.sum())(leaf([1.0, 2.0])).backward()
+
+
+@pytest.mark.parametrize(
+    ("function", "at", "dtype"),
+    [
+        (lambda x: torch.stack([x[0] ** 2, x[1].log()]), [1e3, 1e-3], torch.float32),
+        (lambda x: x[0].log() + x[1], [1e-2, 1e-5], torch.float32),
+        (lambda x: x[0].log() + x[1], [1e-6, 0.1 + 0.2 - 0.3], torch.float64),
+        (torch.sqrt, [1e-2, 1e5], torch.float32),
+        (torch.sin, [1, 2, 3, 100, 300, 4, 5], torch.float32),
+        (lambda x: x**3, [0, 1, 2], torch.float64),
+        (lambda x: x.softmax(0), [-math.inf, 1, 2], torch.float64),
+        (torch.tanh, [math.inf, 1], torch.float64),
+    ],
+)
+def test_one_coordinate_hides_no_other(function, at, dtype):
+    x = leaf(at, dtype)
+    found = gradients(grad_from(finite_difference())(function)(x), x)
+    assert_close(found, gradients(function(x), x), rtol=1e-2, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("rule", "function", "x"),
+    [
+        (finite_difference(), lambda x: 1e6 + x, leaf(0.3)),
+        (interpolate(), torch.floor, leaf(600, torch.bfloat16)),
+    ],
+)
+def test_a_step_lost_in_rounding_raises(rule, function, x):
+    with pytest.raises(GradSwapError):
+        grad_from(rule)(function)(x).backward()
+
+
+def test_array_options_under_vmap():
+    f = grad_from(finite_difference(bounds=(np.zeros((2, 1)), None)), batching="rows")(np.sin)
+    x = torch.rand(3, 2, 2, requires_grad=True)
+    assert_close(gradients(torch.vmap(f)(x), x), gradients(x.sin(), x))

@@ -95,7 +95,10 @@ def test_dead_worker_ends_the_pass():
     assert x.grad is None
 
 
-def test_ctrl_c_cancels_the_rest():
+def test_ctrl_c_cancels_the_rest(request):
+    # A job that was started in the background ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
     calls, x = [], torch.ones(400, requires_grad=True)
 
     def slow(x):

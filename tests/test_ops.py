@@ -313,3 +313,18 @@ def test_clipped_identity_includes_its_bounds():
     x = leaf([-1.0, 0, 1, 2])
     ops.sign(x).sum().backward()
     expect(x.grad, [1, 1, 1, 0])
+
+
+def test_extreme_input():
+    codes = torch.tensor([[0.0], [1.0], [2.0], [1e5]])
+    assert ops.vector_quantize(codes, codes)[1].tolist() == [0, 1, 2, 3]
+    expect(ops.rank(torch.tensor([0, 1, 2], dtype=torch.uint8), descending=True), [3, 2, 1])
+    x = leaf([-math.inf, torch.finfo().min, 1, 2])
+    for y in (ops.sort(x), ops.topk_mask(x, 3), ops.rank(x), ops.argmax_onehot(x)):
+        assert gradients(5 * y, x)[0].isfinite().all()
+
+
+def test_crop_has_its_gradient_on_the_border():
+    position = leaf([[0.0, 9.0]])
+    ops.crop(torch.arange(16.0).reshape(1, 1, 4, 4), position, 1).backward()
+    expect(position.grad, [[4, 1]], rtol=1e-3, atol=0)

@@ -21,7 +21,6 @@ class Response(NamedTuple):
     step: float  # the smallest that moves the value
     near: Tensor  # the change per unit at that step
     far: Tensor  # and at the next one
-    smooth: bool
 
 
 def respond(subject: Subject, target: Target, index: int) -> Response | None:
@@ -36,7 +35,7 @@ def respond(subject: Subject, target: Target, index: int) -> Response | None:
     reach = 8 * max(float(finite.abs().max()), 1.0)
     direction = torch.zeros_like(point)
     direction[index] = 1
-    for rung in range(_RUNGS):
+    for _ in range(_RUNGS):
         near = subject.change(target, step * direction) / (2 * step)
         if not near.isfinite().all() or step > reach:
             break
@@ -44,9 +43,7 @@ def respond(subject: Subject, target: Target, index: int) -> Response | None:
             far = (
                 subject.change(target, _GROWTH * step * direction) / (2 * _GROWTH * step)
             ).nan_to_num(0, 0, 0)
-            return Response(
-                index, step, near, far, rung == 0 and bool((near - far).norm() < 0.2 * near.norm())
-            )
+            return Response(index, step, near, far)
         step *= _GROWTH
     return None
 
@@ -74,9 +71,13 @@ def judge_agreement(
         else:
             finding.notes.append("it does not move the exact value here")
         return
-    if sum(each.smooth for each in silent) > 0.6 * min(_SILENT_COLUMNS, int((strength == 0).sum())):
+    # Past the last step of a sign or a clipped range, the value moves on one side only.
+    dead = int((strength == 0).sum())
+    lively = [each for each in silent if _moves_both_ways(subject, target, each)]
+    if dead >= target.size / 4 and len(lively) > 0.6 * min(_SILENT_COLUMNS, dead):
+        element = target.element(lively[0].element)
         finding.problems.append(
-            f"`{target.element(silent[0].element)}` moves the exact value steadily, but its gradient is zero"
+            f"`{element}` keeps moving the exact value, but its gradient is zero"
         )
 
     moving = responses(strength > 0.01 * strength.max(), _COLUMNS)
@@ -121,6 +122,13 @@ def judge_agreement(
             f"its gradient does not follow the exact function, as at `{worst}`: it has the wrong sign "
             "there, or belongs to another element"
         )
+
+
+def _moves_both_ways(subject: Subject, target: Target, response: Response) -> bool:
+    direction = (
+        _GROWTH**2 * response.step * (torch.arange(target.size) == response.element).double()
+    )
+    return all(side.any() for side in subject.sides(target, direction))
 
 
 def _cosine(a: Tensor, b: Tensor) -> Tensor:

@@ -251,14 +251,17 @@ class Subject:
         except Exception:
             return torch.full_like(self.base, torch.nan)
 
-    def change(self, target: Target, direction: Tensor) -> Tensor:
-        """f(x + direction) - f(x - direction), or twice one side of it where the other is no number."""
+    def sides(self, target: Target, direction: Tensor) -> tuple[Tensor, Tensor]:
+        """f(x + direction) - f(x) and f(x) - f(x - direction). Each stands in for a NaN in the other."""
         point, finite = flat(target.tensor), self.base.isfinite()
         up, down = (
-            (self.value(target, point + side) - self.base).where(finite, 0)
-            for side in (direction, -direction)
+            sign * (self.value(target, point + sign * direction) - self.base).where(finite, 0)
+            for sign in (1, -1)
         )
-        return (up - down).where(up.isfinite(), -2 * down).where(down.isfinite(), 2 * up)
+        return up.where(up.isfinite(), down), down.where(down.isfinite(), up)
+
+    def change(self, target: Target, direction: Tensor) -> Tensor:
+        return torch.add(*self.sides(target, direction))
 
     def random_upstreams(self, count: int) -> Tensor:
         count = max(4, min(count, 2**24 // len(self.base)))

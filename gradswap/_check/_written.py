@@ -1,5 +1,7 @@
 """Compares a written gradient with finite differences."""
 
+import math
+
 import torch
 
 from ._report import Finding
@@ -12,7 +14,12 @@ def judge_written(subject: Subject, name: str, finding: Finding) -> bool:
     """False where differences say nothing: in half precision, or for a function made of steps."""
     subject = subject.in_float64()
     target = next(each for each in subject.targets if each.name == name)
-    upstreams = subject.random_upstreams(16)
+    # Weighted so that a large output hides no other.
+    values = [flat(each).nan_to_num(0, 0, 0).abs() for each in subject.outputs]
+    weights = torch.cat(
+        [torch.full_like(each, 2.0 ** -math.frexp(float(each.mean()))[1]) for each in values]
+    )
+    upstreams = subject.random_upstreams(16) * weights
     sketch = subject.gradients(target, upstreams)
     eps = max(torch.finfo(tensor.dtype).eps for tensor in (target.tensor, *subject.outputs))
     if eps > 1e-6 or sketch is None:
@@ -31,13 +38,16 @@ def judge_written(subject: Subject, name: str, finding: Finding) -> bool:
         else:
             direction = steps * (torch.arange(len(point)) == index)
         length = 2 * direction.norm()
-        near, far = (subject.change(target, size * direction) / (size * length) for size in (1, 2))
+        up, down = subject.sides(target, direction)
+        near, far = (up + down) / length, subject.change(target, 2 * direction) / (2 * length)
         # Rounding can hide a change altogether, and then any output may have been the one.
         moved = (near != 0) | ~(near.any() | far.any())
-        rounding = eps * (subject.base.nan_to_num(0, 0, 0) * moved).norm() / length
+        rounding = eps * (subject.base.nan_to_num(0, 0, 0) * weights * moved).norm() / length
         claimed.append(sketch @ direction * 2 / length)
         measured.append(upstreams @ ((4 * near - far) / 3))
-        doubt.append(2 * (near - far).norm() + 8 * rounding)
+        # On a kink, any slope between the two sides is right.
+        kink = 1.5 * ((up - down) * weights).norm() / length
+        doubt.append(2 * ((near - far) * weights).norm() + 8 * rounding + kink)
     found, truth, slack = torch.stack(claimed), torch.stack(measured), torch.stack(doubt)
     usable = truth.isfinite().all(1)
     norms = truth.nan_to_num(0).square().mean(1).sqrt()

@@ -5,11 +5,13 @@ from contextlib import closing
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._backward_rule import BackwardRule, Request
 from .._errors import GradSwapError
+from .._tree import leaves_of
 from ._prober import Prober
 
 # A number, an array that broadcasts to the argument, or a dict of those by argument name.
@@ -21,7 +23,10 @@ class Estimator(BackwardRule):
     _: KW_ONLY
     max_calls: int = 100_000
 
-    follows_batching = True
+    @property
+    def follows_batching(self) -> bool:  # type: ignore[override]
+        """Not with an array among the options: it fits one item, and not a stack of them."""
+        return not any(isinstance(each, Tensor | np.ndarray) for each in leaves_of(vars(self)))
 
     @property
     def name(self) -> str:  # type: ignore[override]

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,13 +34,17 @@ class Box(NamedTuple):
 
     def fitting(self, step: Tensor) -> Tensor:
         """The step, cut so that two of it fit on one side."""
-        return step.minimum(0.4 * (self.high - self.point).maximum(self.point - self.low))
+        return step.fmin(0.4 * (self.high - self.point).fmax(self.point - self.low))
 
 
 class _Trial(NamedTuple):
     roughness: float  # how far from a parabola the function is, as a share of its change
+    local: float  # the same for each output element, so that a large one hides no other
     change: float
     steps: dict[int, Tensor]
+
+    def badness(self) -> float:
+        return self.roughness + self.local
 
 
 class Calibration:
@@ -56,51 +61,63 @@ class Calibration:
         twice = {leaf: box.point.expand(2, *box.point.shape) for leaf, box in boxes.items()}
         values = prober.evaluate(twice, lambda _: "nothing")
         self.base = [value[:1] for value in values]
-        self.repeated = self._subtract([value[1:] for value in values])
+        self.used = [np.asarray(each.numpy() != 0) for each in prober.upstream]
+        self.origin, self.repeated = self._relevant(values)
+        self.sizes = np.abs(self.origin)
 
     def steps(self) -> dict[int, Tensor]:
-        if self.repeated.any():
+        if (self.repeated != self.origin).any():
             raise self._refusal("gives different results for the same arguments")
         eps = max(torch.finfo(self.prober.precision(leaf)).eps for leaf in self.boxes)
         single = torch.finfo(torch.float32).eps
         # Results that fill float32's digits and no more were computed in it.
-        if eps < single and all(_fills_float32(value) for value in self.base):
+        if eps < single and _fills_float32(self.origin):
             eps = single
         ratio, floor = eps**self.power, 0.1 if eps < single else 1.0
         coarse = single**self.power if eps < single else min(10 * ratio, 0.3)
 
+        self.eps = eps
         trials = [default := self._trial(ratio, floor, strict=True)]
+        self.usual = default.steps
         steady = min(30 * eps ** (1 - self.power), _USABLE_FOR_FEW)  # as good as rounding allows
-        if default.roughness <= steady:
+        if default.badness() <= steady:
             return default.steps
-        if default.change <= 4 * (rounding := eps * self._size()):
+        if default.change <= 4 * (rounding := eps * float(np.linalg.norm(self.sizes))):
             return self._where_flat(default, coarse, rounding)
         small = any(
             ((box.point != 0) & (box.point.abs() < floor)).any() for box in self.boxes.values()
         )
-        for candidate in [(ratio, 0.0)] * small + [(coarse, 1.0)]:
-            if min(trial.roughness for trial in trials) > steady:
+        large = any((box.point.abs() > 10).any() for box in self.boxes.values())
+        candidates = [(ratio, 0.0, math.inf)] * small + [(ratio, floor, 1.0)] * (
+            large and eps >= single
+        )
+        for candidate in [*candidates, (coarse, 1.0, math.inf)][:2]:
+            if min(trial.badness() for trial in trials) > steady:
                 trials.append(self._trial(*candidate))
-        best = min(trials, key=lambda trial: trial.roughness)
-        if self._is_usable(best):
-            return best.steps
+        if usable := list(filter(self._is_usable, trials)):
+            return min(usable, key=_Trial.badness).steps
         # Flat to first order, as a cube is at 0: the slope shrinks with the step.
         if default.change / ratio < 0.1 * trials[-1].change / coarse < math.inf:
             return default.steps
         raise self._refusal("has no steady slope at any step")
 
-    def _size(self) -> float:
-        return float(self._subtract([2 * each for each in self.base]).norm())
+    def drowned(self, leaf: int, steps: Tensor, slopes: Tensor) -> Tensor:
+        """Where a step that shrank with a small value changed the result by little more than rounding."""
+        shrunk = steps < self.usual[leaf] / 10
+        noise = self.eps * self.prober.magnitude(self.base)[0]
+        return shrunk & (slopes.abs() * steps < 100 * noise[..., None])
 
     def _is_usable(self, trial: _Trial) -> bool:
-        few = sum(int(each.count_nonzero()) for each in self.prober.upstream) < 4
+        few = len(self.origin) < 4
         return trial.roughness <= (_USABLE_FOR_FEW if few else _USABLE)
 
     def _where_flat(self, default: _Trial, coarse: float, rounding: float) -> dict[int, Tensor]:
         """A zero slope stands, unless the function has coarse precision or moves only by jumps."""
         for distance in (2 * coarse, -2.5, 2.5):
             there = self._at(distance)
-            if self._subtract(there).norm() > 1000 * rounding:
+            # Far away, a change of a few float32 roundings counts, and a dying tail does not.
+            least = 1000 if distance == 2 * coarse else max(4, 1e-9 / self.eps)
+            if np.linalg.norm(self._subtract(there)) > least * rounding:
                 break
         else:
             return default.steps
@@ -121,20 +138,27 @@ class Calibration:
         }
         return self._evaluate(points, strict=False)
 
-    def _steps(self, ratio: float, floor: float) -> dict[int, Tensor]:
+    def _steps(self, ratio: float, floor: float, cap: float = math.inf) -> dict[int, Tensor]:
         sizes = {
-            leaf: box.point.abs().nan_to_num(1, 1).clamp(min=floor)
+            leaf: box.point.abs().nan_to_num(1, 1).clamp(floor, cap)
             for leaf, box in self.boxes.items()
         }
         return {leaf: ratio * torch.where(size > 0, size, 0.1) for leaf, size in sizes.items()}
 
-    def _trial(self, ratio: float, floor: float, strict: bool = False) -> _Trial:
-        steps = self._steps(ratio, floor)
+    def _trial(
+        self, ratio: float, floor: float, cap: float = math.inf, strict: bool = False
+    ) -> _Trial:
+        steps = self._steps(ratio, floor, cap)
         changes = self._subtract(self._evaluate(self._along(steps), strict))
-        change = float(changes.norm(dim=1).max())
-        error = float((changes.new_tensor(_THIRD_DIFFERENCE[1:]) @ changes).norm())
-        usable = change > 0 and math.isfinite(error)
-        return _Trial(error / change if usable else math.inf, change, steps)
+        if not np.isfinite(changes).all():
+            return _Trial(math.inf, math.inf, math.inf, steps)
+        errors = np.abs(np.dot(_THIRD_DIFFERENCE[1:], changes))
+        change, error = float(np.linalg.norm(changes, axis=1).max()), float(np.linalg.norm(errors))
+        if not change:
+            return _Trial(math.inf, math.inf, change, steps)
+        scales = np.abs(changes).max(0) + 1e3 * self.eps * self.sizes
+        shares = np.divide(errors, scales, out=np.zeros_like(errors), where=scales > 0)
+        return _Trial(error / change, float(np.sqrt(np.mean(shares**2))), change, steps)
 
     def _along(self, steps: dict[int, Tensor]) -> Points:
         """The stops along the direction, turned around where it would leave the box."""
@@ -156,17 +180,14 @@ class Calibration:
             count = len(next(iter(points.values())))
             return [(each * math.nan).expand(count, *each.shape[1:]) for each in self.base]
 
-    def _subtract(self, values: list[Tensor]) -> Tensor:
+    def _subtract(self, values: list[Tensor]) -> np.ndarray:
         """For each point, the change of every output that has a gradient."""
-        count = len(values[0])
-        changes = [
-            torch.where(upstream == 0, 0, value - base)
-            for value, base, upstream in zip(values, self.base, self.prober.upstream, strict=True)
-        ]
-        return torch.cat(
-            [(torch.view_as_real(c) if c.is_complex() else c).reshape(count, -1) for c in changes],
-            1,
-        )
+        return self._relevant(values) - self.origin
+
+    def _relevant(self, values: list[Tensor]) -> np.ndarray:
+        # In NumPy, which is quicker than torch on arrays this small.
+        parts = [value.numpy()[:, used] for value, used in zip(values, self.used, strict=True)]
+        return np.ascontiguousarray(np.concatenate(parts, 1)).view(np.float64)
 
     def _refusal(self, reason: str) -> GradSwapError:
         return GradSwapError(
@@ -175,6 +196,6 @@ class Calibration:
         )
 
 
-def _fills_float32(value: Tensor) -> bool:
-    narrow = value.real.float()
-    return bool((narrow == value.real).all() and (narrow.view(torch.int32) & 0xFF).any())
+def _fills_float32(values: np.ndarray) -> bool:
+    narrow = values.clip(-3e38, 3e38).astype(np.float32)
+    return bool((narrow == values).all() and (narrow.view(np.int32) & 0xFF).any())

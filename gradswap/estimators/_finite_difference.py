@@ -85,7 +85,21 @@ class finite_difference(Estimator):
             steps |= calibration.steps()
             boxes |= calibration.boxes
             base = lambda: calibration.base  # type: ignore[assignment] # noqa: E731
-        return {leaf: self._slopes(prober, leaf, boxes[leaf], steps[leaf], base) for leaf in leaves}
+        slopes = {
+            leaf: self._slopes(prober, leaf, boxes[leaf], steps[leaf], base) for leaf in leaves
+        }
+        for leaf in open_boxes:
+            if steps[leaf] is calibration.usual[leaf]:
+                continue
+            if (drowned := calibration.drowned(leaf, steps[leaf], slopes[leaf])).any():
+                sizes = torch.empty_like(slopes[leaf])
+                again = self._slopes(
+                    prober, leaf, boxes[leaf], calibration.usual[leaf], base, sizes
+                )
+                # Take the usual step's slope where rounding explains the difference.
+                drowned &= (again - slopes[leaf]).abs() * steps[leaf] < 4 * calibration.eps * sizes
+                slopes[leaf] = torch.where(drowned, again, slopes[leaf])
+        return slopes
 
     def _box(self, prober: Prober, leaf: int) -> Box:
         point = prober.points[leaf]
@@ -107,13 +121,25 @@ class finite_difference(Estimator):
             )
         return Box(point.clamp(low, high), low, high)
 
-    def _slopes(self, prober: Prober, leaf: int, box: Box, step: Tensor, base: Any) -> Tensor:
+    def _slopes(
+        self,
+        prober: Prober,
+        leaf: int,
+        box: Box,
+        step: Tensor,
+        base: Any,
+        sizes: Tensor | None = None,
+    ) -> Tensor:
+        """`sizes` is filled with the weighted size of the outputs that each coordinate moves."""
         point = box.point
         step = box.fitting(step)
         if self.step is not None or self.bounds is not None:
             prober.require_movable(leaf, step, "step")
         up, down = point + step < box.high, point - step > box.low
-        if self.method == "central":  # or, at a bound, the three-point formula on the open side
+        interior = bool((up & down).all())
+        if self.method == "central" and interior:
+            offsets = [step, -step]
+        elif self.method == "central":  # at a bound, the three-point formula on the open side
             offsets = [
                 torch.where(up, step, -step),
                 torch.where(up & down, -step, torch.where(up, 2 * step, -2 * step)),
@@ -141,17 +167,23 @@ class finite_difference(Estimator):
                     0, -1
                 )
 
+            if sizes is not None:
+                moved = [
+                    x * (x != y)
+                    for x, y in zip(first, last if len(offsets) > 1 else base(), strict=True)
+                ]
+                sizes[..., part] = prober.magnitude(moved).movedim(0, -1)
             if len(offsets) == 1:
                 slopes[..., part] = score(first, base()) / a[..., part]
                 continue
             slopes[..., part] = score(first, last) / (a - b)[..., part]
-            if (lopsided := ~(up & down)[..., part]).any():
+            if not interior and (lopsided := ~(up & down)[..., part]).any():
                 fitted = (
                     score(first, base()) * (b / a)[..., part]
                     - score(last, base()) * (a / b)[..., part]
                 ) / (b - a)[..., part]
                 slopes[..., part] = torch.where(lopsided, fitted, slopes[..., part])
-        return slopes
+        return slopes if interior else slopes.masked_fill(point.isinf(), 0)  # no step moves those
 
 
 def _coordinate(prober: Prober, leaf: int, index: int) -> str:

@@ -42,6 +42,8 @@ class interpolate(Estimator):
             leaf: prober.spread("step", prober.option("step", self.step, leaf), leaf)
             for leaf in leaves
         }
+        for leaf in leaves:
+            prober.require_movable(leaf, steps[leaf] / 4, "step")  # or rounding would bend the grid
         cells = {leaf: _cell(prober, leaf, points[leaf], steps[leaf]) for leaf in leaves}
         fractions = [(points[leaf] / steps[leaf] - cells[leaf]).clamp(0, 1) for leaf in leaves]
         fraction = torch.cat([each.expand(*prober.groups, -1) for each in fractions], -1)

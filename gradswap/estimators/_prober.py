@@ -175,6 +175,12 @@ class Prober:
             total = total + product.reshape(len(change), *self.groups, -1).sum(-1)
         return total
 
+    def magnitude(self, values: Sequence[Tensor]) -> Tensor:
+        """Like `score`, with nothing cancelling."""
+        return self.score(
+            [each.abs() * g.sgn() for each, g in zip(values, self.upstream, strict=True)]
+        )
+
     def evaluate(self, points: Points, label: Label, finite: bool = True) -> list[Tensor]:
         """Each floating output at each point, in float64, of shape (probes, *output's)."""
         exact, plan = self.request.exact, self.request.plan

@@ -8,14 +8,15 @@ from .._errors import GradSwapError
 
 
 def _axes(
-    images: Tensor, position: Tensor, size: int | tuple[int, int]
+    images: Tensor, position: Tensor, size: int | tuple[int, int], margin: float = 0
 ) -> list[tuple[Tensor, int, int]]:
     """For rows and columns: the start, held inside the image; the crop's length; the image's."""
     lengths = (size, size) if isinstance(size, int) else size
     position = position.to(torch.promote_types(position.dtype, torch.float32))
     return [
         (
-            start.detach().clamp(0, full - length) + (start - start.detach()).nan_to_num(0),
+            start.detach().clamp(margin, full - length - margin)
+            + (start - start.detach()).nan_to_num(0),
             length,
             full,
         )
@@ -28,7 +29,9 @@ def _axes(
 def _bilinear(images: Tensor, position: Tensor, size: int | tuple[int, int]) -> Tensor:
     rows, columns = [
         (start + torch.arange(length, device=start.device)) * (2 / max(full - 1, 1)) - 1
-        for start, length, full in _axes(images, position, size)
+        for start, length, full in _axes(
+            images, position, size, 1e-3
+        )  # pixels on the very border would get no gradient
     ]
     grid = torch.stack(torch.broadcast_tensors(columns[:, None, :], rows[:, :, None]), -1)
     return torch.nn.functional.grid_sample(

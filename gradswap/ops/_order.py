@@ -22,10 +22,11 @@ def argmax_onehot(x: Tensor, dim: int = -1) -> Tensor:
 
 
 def _finite(x: Tensor, temperature: float) -> Tensor:
-    """The values in at least float32, with infinities moved to just out of the others' reach."""
+    """The values in at least float32, with masks (inf, finfo.min) just out of the others' reach."""
+    masked = x.abs() > torch.finfo(x.dtype).max / 2
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    far = x.detach().nan_to_num(0, 0, 0).abs().amax() * 2 + 100 * temperature
-    return torch.where(x.isinf(), x.detach().sign() * far, x)
+    far = x.detach().masked_fill(masked, 0).nan_to_num(0).abs().amax() * 2 + 100 * temperature
+    return torch.where(masked, x.detach().sign() * far, x)
 
 
 def _soft_topk(x: Tensor, k: int, dim: int, *, temperature: float = 1.0) -> Tensor:
@@ -82,7 +83,7 @@ def rank(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
 
     The gradient is that of a sum of pairwise sigmoids. Backward needs n^2 memory for n entries.
     """
-    keys = torch.atleast_1d(-x if descending else x).movedim(dim, -1)
+    keys = torch.atleast_1d(x).movedim(dim, -1)
     ordered, order = keys.sort()
     places = torch.arange(1, keys.shape[-1] + 1, device=x.device)
     differs = ordered != ordered.roll(1, -1)
@@ -90,6 +91,8 @@ def rank(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
     last = (
         torch.where(differs.roll(-1, -1), places, len(places)).flip(-1).cummin(-1).values.flip(-1)
     )
+    if descending:
+        first, last = len(places) + 1 - last, len(places) + 1 - first
     ranks = ((first + last).to(torch.promote_types(x.dtype, torch.float32)) / 2).masked_fill(
         ordered.isnan(), math.nan
     )

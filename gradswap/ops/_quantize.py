@@ -112,7 +112,9 @@ def vector_quantize(
             f"{tuple(x.shape)} and {tuple(codebook.shape)}."
         )
     dtype = torch.promote_types(torch.promote_types(x.dtype, codebook.dtype), torch.float32)
-    centre = codebook.detach().to(dtype).mean(0)  # far from the origin, the squares would cancel
+    centre = (
+        codebook.detach().to(dtype).median(0).values
+    )  # far from the origin, the squares would cancel
     codes = codebook.detach().to(dtype) - centre
     with torch.autocast(x.device.type if not x.is_meta else "cpu", enabled=False):
         scores = torch.nn.functional.linear(
