@@ -1,5 +1,6 @@
 """A call without its tensors, for work that a transform or a compiled graph runs later."""
 
+import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -31,7 +32,7 @@ class Attribute(NamedTuple):
 
 
 class Site(Job):
-    """It outlives the call in compiled graphs, so it holds objects weakly."""
+    """A job made from one call. A compiled graph outlives the call, so objects are held weakly."""
 
     def __init__(
         self, exact: Exact, plan: Plan, items: Sequence[Any], tensors: list[Tensor]
@@ -88,7 +89,7 @@ def _same(actual: Any, traced: Any) -> bool:
         return (
             not isinstance(actual, Tensor)
             and not isinstance(traced, Tensor)
-            and (actual == traced or actual != actual)
+            and (actual == traced or (math.isnan(actual) and math.isnan(traced)))
         )
     return actual.is_set_to(traced) or (
         (actual.shape, actual.dtype) == (traced.shape, traced.dtype)

@@ -390,3 +390,19 @@ def test_attribute_changed_inside_compiled_code(start, written):
         assert slope(lambda x: run(x, False)) == (gain if written else 1)
     with pytest.raises(GradSwapError, match=r"`self\.gain` is changed inside"):
         run(leaf(2.0), True)
+
+
+def test_attribute_that_starts_as_nan():
+    class Observer(nn.Module):
+        gain = float("nan")
+
+        @grad_from(identity, numpy=True)
+        def scaled(self, x):
+            return x * self.gain
+
+        def forward(self, x):
+            self.gain = 2.0
+            return self.scaled(x)
+
+    with pytest.raises(GradSwapError, match="is changed inside"):
+        whole(Observer())(leaf(1.0))
