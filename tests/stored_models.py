@@ -6,7 +6,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from gradswap import GradFrom, estimators, grad_from, identity, native, ops, surrogates, vjp
+from gradswap import (
+    GradFrom,
+    GradSwapError,
+    check,
+    estimators,
+    grad_from,
+    identity,
+    native,
+    ops,
+    registry,
+    surrogates,
+    vjp,
+)
 
 
 @grad_from(lambda x: torch.tanh(2 * x))
@@ -72,4 +84,57 @@ def results(model):
     x = torch.tensor([-1.2, 0.3, 0.8], requires_grad=True)
     y = model(x)
     upstream = torch.arange(y.numel()).reshape(y.shape).cos()
-    return [y.detach(), *torch.autograd.grad(y, [x, *model.parameters()], upstream)]
+    trained = [each for each in model.parameters() if each.requires_grad]
+    return [y.detach(), *torch.autograd.grad(y, [x, *trained], upstream)]
+
+
+class Everything(nn.Module):
+    """Every public callable: on its own, and under another rule, which stores its parts."""
+
+    def __init__(self):
+        super().__init__()
+        position = torch.tensor([[0.3, 0.6]])
+        self.operations = [
+            (ops.argmax_onehot, ()),
+            (ops.ceil, ()),
+            (ops.floor, ()),
+            (ops.heaviside, ()),
+            (ops.rank, ()),
+            (ops.round, ()),
+            (ops.sign, ()),
+            (ops.sort, ()),
+            (ops.topk_mask, (2,)),
+            (ops.fake_quantize, (0.5,)),
+            (ops.crop, (position, 2)),
+        ]
+        # The outer rule serves the last argument, so the operation's own rule still runs.
+        self.stacked = [grad_from(native, wrt=-1)(each) for each, _ in self.operations]
+        self.quantize_vectors = ops.vector_quantize
+        factories = [getattr(surrogates, name) for name in SURROGATES]
+        self.fixed = [grad_from(factory(0.5))(ops.heaviside) for factory in factories]
+        self.learned = nn.ModuleList(
+            GradFrom(ops.heaviside, factory(nn.Parameter(torch.tensor(0.5))))
+            for factory in factories
+        )
+        self.layer = GradFrom(nn.Linear(3, 3).requires_grad_(False), nn.PReLU())
+        self.named = Named()
+        self.uncalled = [
+            *factories,
+            *[getattr(estimators, name) for name in ESTIMATORS],
+            *[GradFrom, GradSwapError, check, grad_from, vjp, registry.clear, registry.info],
+            GradSwapError("stored"),
+            registry.Info(1, 2, 3),
+        ]
+
+    def forward(self, x):
+        results = [self.quantize_vectors(x, torch.eye(3), rotation=True)[0]]
+        for (operation, args), stacked in zip(self.operations, self.stacked, strict=True):
+            keywords = {"qmin": -8, "qmax": 7} if operation is ops.fake_quantize else {}
+            given = x.outer(x.cos())[None, None] if operation is ops.crop else x
+            results += [f(given, *args, **keywords).flatten() for f in (operation, stacked)]
+        results += [part(x) for part in (*self.fixed, *self.learned, self.layer)]
+        return torch.cat([*results, self.named(x).flatten()])
+
+
+SURROGATES = "atan clipped_identity fast_sigmoid sigmoid triangle".split()
+ESTIMATORS = "combinatorial finite_difference interpolate smoothed".split()

@@ -13,7 +13,7 @@ import cloudpickle
 import pytest
 import torch
 from helpers import leaf
-from stored_models import WithLambdas, binarize, results
+from stored_models import Everything, WithLambdas, binarize, results
 from torch.testing import assert_close
 
 from gradswap import GradSwapError, _portable, _swap, estimators, grad_from
@@ -62,6 +62,12 @@ def test_stored_models_still_open(file):
         return
     stored = torch.load(file, weights_only=False)
     assert_close(results(stored["model"]), stored["results"])
+
+
+def test_stored_state_dict_still_loads():
+    stored, model = torch.load(FIXTURES / "format1-state.pth"), Everything()
+    model.load_state_dict(stored["state"])
+    assert_close(results(model), stored["results"])
 
 
 def test_lambda_from_a_script_opens_in_another(tmp_path):
