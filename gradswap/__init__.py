@@ -3,12 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from . import registry
-from ._decorator import GradFrom, grad_from
-from ._errors import GradSwapError
-from ._identity import identity
-from ._native import native
-from ._vjp import vjp
+from gradswap import registry
+from gradswap._decoration.decorator import GradFrom, grad_from
+from gradswap._errors import GradSwapError
+from gradswap._rules.identity import identity
+from gradswap._rules.native import native
+from gradswap._rules.vjp import vjp
+
+from . import storage  # noqa: F401  isort: skip
 
 __all__ = [
     "GradFrom",
@@ -25,8 +27,8 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from . import estimators, ops, surrogates
-    from ._check import check
+    from gradswap import estimators, ops, surrogates
+    from gradswap._check import check
 else:
 
     def __getattr__(name: str) -> Any:

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from . import _derived, _function, _planner
+from gradswap._arguments import planner as _planner
+from gradswap._derive import cache as _derived
+from gradswap._eager import function as _function
 
 __all__ = ["Info", "clear", "info"]
 

@@ -17,7 +17,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from ._errors import GradSwapError
+from gradswap._errors import GradSwapError
 
 __all__ = ["atan", "clipped_identity", "fast_sigmoid", "sigmoid", "triangle"]
 

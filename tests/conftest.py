@@ -2,7 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from gradswap import _derived, registry
+from gradswap import registry
+from gradswap._derive import cache as _derived
 
 settings.register_profile(
     "seeded",

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from gradswap import _derived
+from gradswap._derive import cache as _derived
 
 
 def require_torchscript():

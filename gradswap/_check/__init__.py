@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from .._errors import GradSwapError
-from .._vjp import Vjp
-from ..estimators._base import Estimator
+from gradswap._errors import GradSwapError
+from gradswap._rules.vjp import Vjp
+from gradswap.estimators._base import Estimator
+
 from ._agreement import judge_agreement
 from ._report import Finding, Report
 from ._structure import examine_structure

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._approximation import Approximation
-from .._errors import GradSwapError, listing
-from .._outputs import line_up
+from gradswap._arguments.outputs import line_up
+from gradswap._errors import GradSwapError, listing
+from gradswap._rules.approximation import Approximation
+
 from ._agreement import respond
 from ._subject import Subject, Target, flat
 

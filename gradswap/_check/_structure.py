@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._approximation import Approximation
-from .._backward_rule import BackwardRule
-from .._call import Call, Rule
-from .._outputs import convert
-from .._plan import Share
-from .._reach import Reach
+from gradswap._arguments.outputs import convert
+from gradswap._arguments.plan import Share
+from gradswap._backward.residuals import BackwardRule
+from gradswap._protocol.call import Call, Rule
+from gradswap._rules.approximation import Approximation
+from gradswap._state.reach import Reach
+
 from ._subject import ReadWatch, Subject
 
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from .. import _swap
-from .._call import Call, Rule
-from .._errors import GradSwapError, name_of
-from .._parameters import bind, read_signature
-from .._plan import is_floating
-from .._reach import Reach
-from .._state import frozen
-from .._tree import flatten, leaves_of, paths, unflatten_each
+from gradswap._arguments.parameters import bind, read_signature
+from gradswap._arguments.plan import is_floating
+from gradswap._arguments.tree import flatten, leaves_of, paths, unflatten_each
+from gradswap._decoration import swap as _swap
+from gradswap._errors import GradSwapError, name_of
+from gradswap._protocol.call import Call, Rule
+from gradswap._state.reach import Reach
+from gradswap._state.snapshot import frozen
 
 
 def flat(tensor: Tensor) -> Tensor:

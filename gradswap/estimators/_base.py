@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._backward_rule import BackwardRule, Request
-from .._errors import GradSwapError
-from .._tree import leaves_of
+from gradswap._arguments.tree import leaves_of
+from gradswap._backward.residuals import BackwardRule, Request
+from gradswap._errors import GradSwapError
+
 from ._prober import Prober
 
 # A number, an array that broadcasts to the argument, or a dict of those by argument name.

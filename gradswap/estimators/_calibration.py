@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import GradSwapError, listing
+from gradswap._errors import GradSwapError, listing
+
 from ._prober import Points, Prober
 
 MAX_CALIBRATION_CALLS = 12

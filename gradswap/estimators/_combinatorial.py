@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from .._errors import GradSwapError
+from gradswap._errors import GradSwapError
+
 from ._base import Estimator, normal
 from ._prober import Prober
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._errors import GradSwapError, listing
+from gradswap._errors import GradSwapError, listing
+
 from ._base import Estimator, PerArgument
 from ._calibration import MAX_CALIBRATION_CALLS, Box, Calibration
 from ._prober import Prober

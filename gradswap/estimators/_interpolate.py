@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._errors import listing
+from gradswap._errors import listing
+
 from ._base import Estimator, PerArgument
 from ._prober import Prober
 

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._backward_rule import Request
-from .._errors import GradSwapError, listing
-from .._numpy import to_array
-from .._parameters import names_in
-from .._plan import is_floating
-from .._tree import align
-from .._workers import run_all
+from gradswap._arguments.arrays import to_array
+from gradswap._arguments.parameters import names_in
+from gradswap._arguments.plan import is_floating
+from gradswap._arguments.tree import align
+from gradswap._backward.residuals import Request
+from gradswap._errors import GradSwapError, listing
+from gradswap._runtime.workers import run_all
 
 Points = dict[int, Tensor]  # by leaf, of shape (probes, *groups, n)
 Label = Callable[[int], str]  # says what a probe moved

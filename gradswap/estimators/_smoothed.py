@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .._errors import listing
+from gradswap._errors import listing
+
 from ._base import Estimator, PerArgument, normal
 from ._prober import Prober
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from .._decorator import grad_from
-from .._errors import GradSwapError
+from gradswap._decoration.decorator import grad_from
+from gradswap._errors import GradSwapError
 
 
 def _axes(

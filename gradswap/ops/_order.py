@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from .._decorator import grad_from
-from .._errors import GradSwapError
+from gradswap._decoration.decorator import grad_from
+from gradswap._errors import GradSwapError
 
 
 def _softmax(x: Tensor, dim: int, *, temperature: float = 1.0) -> Tensor:

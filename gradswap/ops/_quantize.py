@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._decorator import grad_from
-from .._errors import GradSwapError
-from .._identity import identity
+from gradswap._decoration.decorator import grad_from
+from gradswap._errors import GradSwapError
+from gradswap._rules.identity import identity
 
 
 def _along(value: Tensor | float, x: Tensor, axis: int | None) -> Tensor:

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import surrogates
-from .._decorator import grad_from
-from .._identity import identity
+from gradswap import surrogates
+from gradswap._decoration.decorator import grad_from
+from gradswap._rules.identity import identity
 
 
 @grad_from(identity, batching="elementwise")

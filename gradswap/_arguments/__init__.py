@@ -1,0 +1,1 @@
+"""A call's data: containers, parameters, the plan, outputs, and the NumPy boundary."""

@@ -1,0 +1,1 @@
+"""Rules that run in backward, on every route."""

@@ -1,0 +1,1 @@
+"""The decorator, and what it makes."""

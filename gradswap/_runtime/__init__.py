@@ -1,0 +1,1 @@
+"""What surrounds a call: torch's private names, the thread's settings, and workers."""

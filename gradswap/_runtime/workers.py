@@ -1,0 +1,63 @@
+"""Many calls of one function, in this thread or on the user's executor."""
+
+import uuid
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Executor, Future
+from functools import partial
+from typing import Any
+
+from gradswap._runtime import context as _autocast
+
+# Calls in flight: enough to fill a cluster, unless their arguments would fill the memory.
+_MAX_PENDING = 1024
+_MAX_PENDING_ELEMENTS = 2**24
+
+
+def run_all(
+    calls: Iterable[Callable[[], Any]], executor: Executor | None, size: int
+) -> Generator[Any, None, None]:
+    """The results in order. `size` is the number of elements that one call takes and returns."""
+    if executor is None:
+        for call in calls:
+            yield call()
+        return
+    window = min(_MAX_PENDING, max(16, _MAX_PENDING_ELEMENTS // max(size, 1)))
+    autocast = _autocast.current()
+    pending: deque[Future[Any]] = deque()
+    try:
+        for call in calls:
+            pending.append(
+                executor.submit(_Parcel(partial(_under, autocast, call) if autocast else call))
+            )
+            if len(pending) >= window or pending[0].done():
+                yield pending[0].result()
+                pending.popleft()
+        while pending:
+            yield pending[0].result()
+            pending.popleft()
+    finally:
+        for future in pending:
+            future.cancel()
+
+
+def _under(autocast: _autocast.State, call: Callable[[], Any]) -> Any:
+    with _autocast.restored(autocast):
+        return call()
+
+
+class _Parcel:
+    """A call that reaches another process even if it is a lambda, or its name was taken by a decorator."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self.call = call
+        # Dask merges tasks that pickle alike, which is wrong for a random function.
+        self.nonce = uuid.uuid4().bytes
+
+    def __call__(self) -> Any:
+        return self.call()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        return cloudpickle.loads, (cloudpickle.dumps(self.call) + self.nonce,)

@@ -1,0 +1,108 @@
+"""What a Python function's code reads and writes, and copies of it with other free values."""
+
+import dis
+import itertools
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from gradswap._state.pure_names import MAYBE_IN_PLACE
+
+UNBOUND = object()
+
+_serials = itertools.count()
+_ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
+_SIDE_EFFECTS = ("IMPORT_NAME", "LOAD_BUILD_CLASS", "LOAD_SUPER_ATTR", "MATCH_CLASS")
+
+
+class Code:
+    """The names in a code object and in the lambdas and comprehensions inside it."""
+
+    def __init__(self, code: CodeType) -> None:
+        instructions = list(_instructions(code))
+
+        def operands(*operations: str) -> list[Any]:
+            return [each.argval for each in instructions if each.opname in operations]
+
+        self.serial = next(_serials)
+        self.globals = tuple(dict.fromkeys(operands("LOAD_GLOBAL", "LOAD_NAME")))
+        self.attributes = tuple(dict.fromkeys(operands("LOAD_ATTR", "LOAD_METHOD")))
+        self.stored_attributes = frozenset(operands("STORE_ATTR", "DELETE_ATTR"))
+        self.stored_variables = frozenset(operands("STORE_GLOBAL", "DELETE_GLOBAL")) | (
+            frozenset(operands("STORE_DEREF", "DELETE_DEREF")) & frozenset(code.co_freevars)
+        )
+        self.has_side_effects = bool(
+            self.stored_attributes or self.stored_variables or operands(*_SIDE_EFFECTS)
+        )
+        # `self.count.add_(1)`, `total.data`
+        self.updated = frozenset(
+            each.argval
+            for each, following in itertools.pairwise(instructions)
+            if following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            and re.search("[^_]_$|^data$", following.argval)
+        )
+        constants = list(_constants(code))
+        self.writes_in_place = (
+            bool(operands(*_ITEM_STORES))
+            or any(each.opname == "BINARY_OP" and "=" in each.argrepr for each in instructions)
+            or any(name.endswith("_") and not name.endswith("__") for name in self.attributes)
+            or any(isinstance(each, str) and each in ("out", "inplace") for each in constants)
+            or "inplace" in (*code.co_varnames, *code.co_freevars, *self.globals)
+            or (
+                any(each is True for each in constants)
+                and not MAYBE_IN_PLACE.isdisjoint(
+                    [*self.attributes, *self.globals, *code.co_freevars]
+                )
+            )
+        )
+
+
+scan = lru_cache(maxsize=1024)(Code)
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def _constants(value: Any) -> Iterator[Any]:
+    if isinstance(value, CodeType | tuple):
+        for item in value if isinstance(value, tuple) else value.co_consts:
+            yield from _constants(item)
+    else:
+        yield value
+
+
+def cells(function: FunctionType) -> dict[str, CellType]:
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNBOUND
+
+
+def free_values(function: FunctionType) -> dict[str, Any]:
+    """The present value of each global and closure variable that the function reads."""
+    space = function.__globals__
+    values = {name: space.get(name, UNBOUND) for name in scan(function.__code__).globals}
+    return values | {name: contents(cell) for name, cell in cells(function).items()}
+
+
+def with_values(
+    function: FunctionType, values: dict[str, Any], space: dict[str, Any]
+) -> FunctionType:
+    """A copy of the function, over the globals `space`, in which these variables have these values."""
+    own = cells(function)
+    if replaced := {name: value for name, value in values.items() if name not in own}:
+        space = space | replaced
+    closure = tuple([CellType(values[name]) if name in values else own[name] for name in own])
+    copy = FunctionType(function.__code__, space, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__ and dict(function.__kwdefaults__)
+    return copy

@@ -1,0 +1,1 @@
+"""The route under torch.func, forward mode, torch.compile and export."""
