@@ -3,25 +3,31 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from gradswap import registry
-from gradswap._decoration.decorator import GradFrom, grad_from
+from gradswap import registry, storage
+from gradswap._decoration.decorator import grad_from
+from gradswap._decoration.module import GradFrom
 from gradswap._errors import GradSwapError
+from gradswap._protocol.call import Call
+from gradswap._protocol.rule import Rule
 from gradswap._rules.identity import identity
+from gradswap._rules.jacobian import jacobian
 from gradswap._rules.native import native
 from gradswap._rules.vjp import vjp
 
-from . import storage  # noqa: F401  isort: skip
-
 __all__ = [
+    "Call",
     "GradFrom",
     "GradSwapError",
+    "Rule",
     "check",
     "estimators",
     "grad_from",
     "identity",
+    "jacobian",
     "native",
     "ops",
     "registry",
+    "storage",
     "surrogates",
     "vjp",
 ]

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from gradswap._arguments import planner as _planner
-from gradswap._derive import cache as _derived
-from gradswap._eager import function as _function
+from gradswap._arguments import planner
+from gradswap._derive import cache
+from gradswap._eager import function
 
 __all__ = ["Info", "clear", "info"]
 
@@ -17,12 +17,12 @@ class Info(NamedTuple):
 
 def info() -> Info:
     """How often a class was reused or made, and how many are held."""
-    counts = _function.generated.cache_info()
+    counts = function.generated.cache_info()
     return Info(counts.hits, counts.misses, counts.currsize)
 
 
 def clear() -> None:
     """Forget the classes, the derived backwards and the counts. Existing graphs still work."""
-    _function.generated.cache_clear()
-    _planner.cached_plan.cache_clear()
-    _derived.clear()
+    function.generated.cache_clear()
+    planner.cached_plan.cache_clear()
+    cache.clear()

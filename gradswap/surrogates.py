@@ -12,7 +12,7 @@ The slopes follow SpikingJelly and snnTorch.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,43 +24,6 @@ __all__ = ["atan", "clipped_identity", "fast_sigmoid", "sigmoid", "triangle"]
 Slope = float | Tensor
 Surrogate = Callable[[Tensor], Tensor]
 _F = TypeVar("_F")
-
-
-def _factory(function: _F) -> _F:
-    function.makes_rule = True  # type: ignore[attr-defined]  # so that grad_from(atan) is refused
-    return function
-
-
-@_factory
-def sigmoid(alpha: Slope = 4.0) -> Surrogate:
-    """Slope alpha s (1 - s), where s = sigmoid(alpha x)."""
-    return _bind(_sigmoid, alpha=_positive(alpha))
-
-
-@_factory
-def atan(alpha: Slope = 2.0) -> Surrogate:
-    """Slope (alpha / 2) / (1 + (pi alpha x / 2)^2)."""
-    return _bind(_atan, alpha=_positive(alpha))
-
-
-@_factory
-def fast_sigmoid(slope: Slope = 25.0) -> Surrogate:
-    """Slope 1 / (1 + slope |x|)^2."""
-    return _bind(_fast_sigmoid, slope=_positive(slope))
-
-
-@_factory
-def triangle(alpha: Slope = 1.0) -> Surrogate:
-    """Slope max(0, alpha - alpha^2 |x|)."""
-    return _bind(_triangle, alpha=_positive(alpha))
-
-
-@_factory
-def clipped_identity(low: Slope = -1.0, high: Slope = 1.0) -> Surrogate:
-    """Slope 1 in the closed range from `low` to `high`, and 0 outside."""
-    if not isinstance(low, Tensor) and not isinstance(high, Tensor) and not low < high:
-        raise GradSwapError(f"low must be below high, but they are {low} and {high}.")
-    return _bind(_clipped_identity, low=low, high=high)
 
 
 def _sigmoid(x: Tensor, *, alpha: Slope) -> Tensor:
@@ -88,6 +51,48 @@ def _clipped_identity(x: Tensor, *, low: Slope, high: Slope) -> Tensor:
         return torch.where(x < low, low, torch.where(x > high, high, x))
     clipped = x.detach().clamp(low, high)
     return torch.where(clipped == x, x, clipped)
+
+
+def _factory(formula: Callable[..., Tensor]) -> Callable[[_F], _F]:
+    def mark(factory: Any) -> Any:
+        factory.makes_rule = True  # so that grad_from(atan) is refused
+        # A pickle finds the formula through its public factory.
+        factory.formula, formula.__qualname__ = formula, f"{factory.__name__}.formula"
+        return factory
+
+    return mark
+
+
+@_factory(_sigmoid)
+def sigmoid(alpha: Slope = 4.0) -> Surrogate:
+    """Slope alpha s (1 - s), where s = sigmoid(alpha x)."""
+    return _bind(_sigmoid, alpha=_positive(alpha))
+
+
+@_factory(_atan)
+def atan(alpha: Slope = 2.0) -> Surrogate:
+    """Slope (alpha / 2) / (1 + (pi alpha x / 2)^2)."""
+    return _bind(_atan, alpha=_positive(alpha))
+
+
+@_factory(_fast_sigmoid)
+def fast_sigmoid(slope: Slope = 25.0) -> Surrogate:
+    """Slope 1 / (1 + slope |x|)^2."""
+    return _bind(_fast_sigmoid, slope=_positive(slope))
+
+
+@_factory(_triangle)
+def triangle(alpha: Slope = 1.0) -> Surrogate:
+    """Slope max(0, alpha - alpha^2 |x|)."""
+    return _bind(_triangle, alpha=_positive(alpha))
+
+
+@_factory(_clipped_identity)
+def clipped_identity(low: Slope = -1.0, high: Slope = 1.0) -> Surrogate:
+    """Slope 1 in the closed range from `low` to `high`, and 0 outside."""
+    if not isinstance(low, Tensor) and not isinstance(high, Tensor) and not low < high:
+        raise GradSwapError(f"low must be below high, but they are {low} and {high}.")
+    return _bind(_clipped_identity, low=low, high=high)
 
 
 def _scaled(x: Tensor, slope: Slope) -> Tensor:

@@ -9,7 +9,7 @@ from helpers import oracle, require_torchscript, uneven
 from torch import func, nn
 from torch.utils.checkpoint import checkpoint
 
-from gradswap import GradFrom, estimators, grad_from, identity, vjp
+from gradswap import GradFrom, Rule, estimators, grad_from, identity, jacobian, vjp
 
 
 def soft(x):
@@ -100,23 +100,75 @@ def estimated(exact, numpy):
     )
 
 
-# column -> how to build each of its call patterns
-RULES = {
-    "approximation": {
-        "function": lambda exact, numpy: Host(grad_from(soft, numpy=numpy)(exact)),
-        "method": method,
-        "module": module,
-        "stacked": stacked,
-        "nested": nested_outputs,
-    },
-    "vjp": {
-        "function": lambda exact, numpy: Host(
-            grad_from(vjp(soft_vjp_numpy if numpy else soft_vjp), numpy=numpy)(exact)
-        )
-    },
-    "estimator": {"function": estimated},
+class Secant(Rule):
+    """A stranger's rule: the slope between points a unit apart, which is 1 for trunc away from 0."""
+
+    def slope(self, call):
+        x = call.arguments["x"]
+        away = abs(x) / x
+        return (call.exact(x=x + away) - call.output) * away
+
+    def vjp(self, call, grad_output, wanted):
+        return {"x": grad_output * self.slope(call)}
+
+
+class SecantBothWays(Secant):
+    def jvp(self, call, tangents):
+        return tangents["x"] * self.slope(call)
+
+
+def written(make_rule):
+    return lambda exact, numpy: Host(
+        grad_from(make_rule(np if numpy else torch), numpy=numpy)(exact)
+    )
+
+
+def own(rule):
+    return lambda exact, numpy: Host(grad_from(rule(), numpy=numpy)(exact), lambda h: h)
+
+
+def with_output(exact, numpy):
+    f = grad_from(lambda x, *, output: soft(x) * output, numpy=numpy)(exact)
+    return Host(f, lambda h: soft(h) * h.detach().trunc())
+
+
+def soft_slope(x, xp):
+    return xp.sin(2 * x) + 2 * x * xp.cos(2 * x)
+
+
+def soft_jacobian(xp):
+    return jacobian(lambda x: xp.diag(soft_slope(x, xp).reshape(-1)))
+
+
+def soft_both_ways(xp):
+    product = lambda seed, x: seed * soft_slope(x, xp)
+    return vjp(product, jvp=product)
+
+
+TORCH, NUMPY = (fix_torch, False), (fix_numpy, True)
+APPROXIMATIONS = {
+    "function": written(lambda xp: soft),
+    "method": method,
+    "module": module,
+    "stacked": stacked,
+    "nested": nested_outputs,
+    "output": with_output,
 }
-KINDS = {"torch": (fix_torch, False), "NumPy": (fix_numpy, True)}
+VJP = {"vjp": written(lambda xp: vjp(soft_vjp if xp is torch else soft_vjp_numpy))}
+BOTH_WAYS = {"vjp and jvp": written(soft_both_ways)}
+OPAQUE = {"estimator": estimated, "own rule": own(Secant)}
+OPAQUE_BOTH_WAYS = {"jacobian": written(soft_jacobian), "own rule with jvp": own(SecantBothWays)}
+# (how to build each call pattern, the kind of exact function, its column, whether it has a `jvp`)
+GROUPS = [
+    (APPROXIMATIONS, TORCH, "approximation, torch", True),
+    (APPROXIMATIONS, NUMPY, "approximation, NumPy", True),
+    (VJP, TORCH, "vjp, torch", False),
+    (BOTH_WAYS, TORCH, "vjp, torch", True),
+    (OPAQUE, TORCH, "other rule, torch", False),
+    (OPAQUE_BOTH_WAYS, TORCH, "other rule, torch", True),
+    (VJP | OPAQUE, NUMPY, "any rule, NumPy", False),
+    (BOTH_WAYS | OPAQUE_BOTH_WAYS, NUMPY, "any rule, NumPy", True),
+]
 
 
 def loss(model):
@@ -263,10 +315,8 @@ TRANSFORMS = {
         lambda m, x: (x, func.jacrev(m)(x)),
     ],
     "`jacrev` twice": [lambda m, x: (x, func.jacrev(func.jacrev(loss(m)))(x))],
-    "`hessian`, `jacfwd` twice": [
-        lambda m, x: (x, func.hessian(loss(m))(x)),
-        lambda m, x: (x, func.jacfwd(func.jacfwd(loss(m)))(x)),
-    ],
+    "`hessian`": [lambda m, x: (x, func.hessian(loss(m))(x))],
+    "`jacfwd` twice": [lambda m, x: (x, func.jacfwd(func.jacfwd(loss(m)))(x))],
     "`vmap`, `functional_call`": [nested_vmap, per_sample, ensemble],
     "`compile`: Inductor, `aot_eager`, dynamic shapes": [
         lambda m, x: backward(m, x, compiled(m, m, backend="inductor")),

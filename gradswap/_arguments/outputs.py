@@ -25,15 +25,24 @@ class Layout(NamedTuple):
     tree: Tree
     floating: tuple[int, ...]
 
-    def path(self, output: int) -> str:
-        return paths(self.tree, "output")[self.floating[output]]
+    def paths(self) -> list[str]:
+        """Of the floating leaves."""
+        if self.tree is None:
+            return ["output"]
+        every = paths(self.tree, "output")
+        return [every[at] for at in self.floating]
 
 
 SINGLE = Layout(None, (0,))
 
+# For each floating output, a tensor whose graph takes its gradient; None where it has none.
+StandIns = list[Tensor | None]
+
 
 def rebuild(layout: Layout, leaves: Sequence[Any], floating: Sequence[Any]) -> Any:
     """The result, with these values in place of its floating leaves."""
+    if layout is SINGLE:
+        return floating[0]
     merged = list(leaves)
     for position, value in zip(layout.floating, floating, strict=True):
         merged[position] = value
@@ -118,9 +127,9 @@ def _require(condition: Tensor, message: str) -> None:
         raise GradSwapError(message)
 
 
-def line_up(result: Any, layout: Layout, shapes: Sequence[Any], title: str) -> list[Tensor | None]:
-    """An approximation's counterpart of each floating output; None where it has no gradient."""
-    if layout.tree is None and is_floating(result) and _same_shape(result.shape, shapes[0]):
+def line_up(result: Any, layout: Layout, shapes: Sequence[Any], title: str) -> StandIns:
+    """The counterpart of each floating output in a stand-in's result."""
+    if layout.tree is None and is_floating(result) and same_shape(result.shape, shapes[0]):
         return [result]
     found = align(layout.tree, result, "output", title)
     lined = [found[position] for position in layout.floating]
@@ -136,7 +145,7 @@ def line_up(result: Any, layout: Layout, shapes: Sequence[Any], title: str) -> l
                 f"a {each.dtype} tensor" if isinstance(each, Tensor) else f"a {type(each).__name__}"
             )
             raise GradSwapError(
-                f"{title}: `{layout.path(index)}` of the approximation should be a floating tensor, "
+                f"{title}: `{layout.paths()[index]}` of the approximation should be a floating tensor, "
                 f"but is {came}. Compute it with differentiable torch operations"
                 + (
                     ". A factory such as `surrogates.atan` must be called first."
@@ -145,20 +154,20 @@ def line_up(result: Any, layout: Layout, shapes: Sequence[Any], title: str) -> l
                 )
             )
         elif each is not None and shapes[index] is not None:
-            check_shape(each, shapes[index], layout, index, title)
+            _check_shape(each, shapes[index], layout, index, title)
     return lined
 
 
-def check_shape(tensor: Tensor, shape: Any, layout: Layout, index: int, title: str) -> None:
-    if not _same_shape(tensor.shape, shape):
+def _check_shape(tensor: Tensor, shape: Any, layout: Layout, index: int, title: str) -> None:
+    if not same_shape(tensor.shape, shape):
         raise GradSwapError(
-            f"{title}: `{layout.path(index)}` has shape {tuple(shape)}, but the rule gives shape "
+            f"{title}: `{layout.paths()[index]}` has shape {tuple(shape)}, but the rule gives shape "
             f"{tuple(tensor.shape)}. Shapes are never broadcast: use an approximation that "
             "returns the exact function's shape."
         )
 
 
-def _same_shape(one: Any, other: Any) -> bool:
+def same_shape(one: Any, other: Any) -> bool:
     if is_dynamo_compiling() or not internals.jit_tracing():
         return one == other
     with warnings.catch_warnings(action="ignore", category=Warning):
@@ -171,16 +180,15 @@ def cast_like(tensor: Tensor, like: Tensor) -> Tensor:
     return (tensor if like.is_complex() else tensor.real).to(like.dtype)
 
 
-def zero_carriers(
-    outputs: list[Tensor], tensors: list[Tensor], owners: list[Any]
-) -> list[tuple[int, Tensor]]:
+def zero_stand_ins(outputs: list[Tensor], tensors: list[Tensor], owners: list[Any]) -> StandIns:
     """For a constant result: these tensors and the owners' parameters get zeros, even from a NaN."""
     live = [tensor for tensor in (*tensors, *module_parameters(owners)) if is_live(tensor)]
-    nothing = [tensor.unsqueeze(0)[:0].sum().real for tensor in live]
+    empty_sums = [tensor.unsqueeze(0)[:0].sum().real for tensor in live]
     return [
-        (index, torch.stack([each.to(output) for each in nothing]).sum().expand(output.shape))
-        for index, output in enumerate(outputs)
+        torch.stack([each.to(output) for each in empty_sums]).sum().expand(output.shape)
         if live
+        else None
+        for output in outputs
     ]
 
 

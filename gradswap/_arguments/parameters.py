@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from gradswap._arguments.schemas import Builtin
-from gradswap._errors import GradSwapError, listing
+from gradswap._errors import GradSwapError
+from gradswap._names import listing
 
 POSITIONAL_ONLY, POSITIONAL, STAR, KEYWORD_ONLY, STAR_STAR = range(5)
 
@@ -104,7 +105,10 @@ def match(
     count: int,
     title: str,
 ) -> Selection:
-    """Choose the arguments that a rule's function gets. `instance` is a method's `self`."""
+    """Choose the arguments that a rule's function gets.
+
+    `instance` is a method's `self`, and `count` the number of values passed by position.
+    """
     required = required_in(parameters)
     if instance is not None and _asks_for_instance(required, arguments, instance):
         arguments = [instance, *arguments]

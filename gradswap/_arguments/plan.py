@@ -1,10 +1,12 @@
-"""Everything that follows from a call's signature alone: which rule owns which tensor, and gets what.
+"""What follows from a call's signature alone: which rule serves which tensor, and what it reads.
 
 A plan is plain data. It holds no function and no tensor, so one cache serves the whole program,
-and torch.compile takes it as a constant.
+and torch.compile takes it as a constant. A call's *values* are its arguments in the order given,
+and its *leaves* are what they hold once containers are taken apart.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,14 +14,9 @@ import numpy as np
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from gradswap._arguments.parameters import (
-    Parameters,
-    Selection,
-    call_with,
-)
+from gradswap._arguments.parameters import Parameters, Selection
 from gradswap._arguments.schemas import Builtin
-from gradswap._arguments.tree import Tree, flatten, unflatten_each
-from gradswap._state.capture import is_immutable
+from gradswap._arguments.tree import Tree, flatten, is_immutable, unflatten_each
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
 
@@ -31,15 +28,25 @@ Signature = tuple[tuple[str, ...], tuple[Tree, ...], tuple[int, ...]]
 
 
 class RuleSpec(NamedTuple):
+    """One decorator's rule, described without referring to it. See `Traits`."""
+
     name: str
-    owns: str  # without wrt: the arguments it "receives", the "first" floating one, "all", or "native"
-    reads: str  # what it needs: the arguments "matched" to it, "all", or "none"
-    parameters: Parameters
-    builtin: Builtin
     wrt: tuple[str | int, ...] | None
+    has_function: bool
+    parameters: Parameters  # of that function, less those that the rule fills in
+    builtin: Builtin
+    after_self: bool  # what the rule fills in comes after a first parameter named `self`
+    has_stand_in: bool
+    observes: bool
+    reads_output: bool
+    native: bool
+    first_only: bool
+    reads_arguments: bool
+    reads_all: bool  # even the arguments that its function does not take
 
 
-class Spec(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Spec:
     """A decorated function, described without referring to it. Rules run from outer to inner."""
 
     name: str
@@ -55,40 +62,47 @@ class Spec(NamedTuple):
     rules: tuple[RuleSpec, ...]
 
 
-class Share(NamedTuple):
-    """One rule's part in a call. All numbers index the call's leaves."""
+# One object for equal specs, so that like blocks of a model share their plans and compilations.
+shared_spec = lru_cache(maxsize=1024)(Spec)
 
-    rule: int  # -1 stands for the arguments that no rule receives
-    title: str
-    owned: tuple[int, ...]  # floating tensors whose gradient it supplies
-    tensors: tuple[int, ...]  # tensors that it reads
-    foreign: tuple[int, ...]  # floating tensors that it reads and does not own
-    others: tuple[int, ...]  # other leaves that it reads
-    defaults: tuple[int, ...]  # the exact function's defaults that it reads
-    sources: tuple[int, ...]  # the values that hold `owned`
-    selection: Selection
-    in_order: bool  # the selection is just the leaves
-    mutable: str  # an argument that it reads and that could change before backward
-    description: str  # equal for shares that call a rule's function in the same way
+UNSERVED = -1  # in place of a rule's index, for the arguments that no rule serves
+
+
+class RulePlan(NamedTuple):
+    """One rule's part in a call. The numbers index the call's leaves, unless a comment differs."""
+
+    rule: int  # an index into the spec's rules
+    title: str  # for messages
+    served: tuple[int, ...]  # floating tensors whose gradient it supplies
+    served_values: tuple[int, ...] = ()  # the values that hold them
+    tensors: tuple[int, ...] = ()  # tensors that it reads
+    unserved: tuple[int, ...] = ()  # floating tensors that it reads and does not serve
+    others: tuple[int, ...] = ()  # other leaves that it reads
+    defaults: tuple[int, ...] = ()  # which of the exact function's defaults it reads
+    selection: Selection = Selection((), ())  # how its function is called
+    in_order: bool = False  # the selection is just the leaves
+    mutable: str = ""  # an argument that it reads and that could change before backward
+    key: str = ""  # equal for parts that call their function in the same way
 
 
 class Plan(NamedTuple):
     signature: Signature
-    description: str
+    key: str  # the signature as text
     names: tuple[str, ...]  # of the values
+    default_names: tuple[tuple[str, int], ...]  # arguments left out, and the index of each default
     spans: tuple[tuple[int, int], ...]  # each value's range of leaves
     paths: tuple[str, ...]  # of the leaves
     nested: bool
-    selection: Selection  # the exact function's
+    selection: Selection  # how the exact function is called
     freezes: bool  # a rule reads mutable arguments in backward
     tensors: tuple[int, ...]
-    batched: tuple[int, ...]
+    batched: tuple[int, ...]  # the tensors that `batching` speaks of
     watched: tuple[int, ...]  # tensors that a rule reads after the exact function has run
-    shares: tuple[Share, ...]
-    own: (
-        tuple[int, ...] | None
-    )  # tensors that keep the function's own gradient, if it is differentiated
-    native: bool
+    parts: tuple[RulePlan, ...]
+    observed: tuple[RulePlan, ...]  # those whose rule observes
+    saves_outputs: bool
+    native: tuple[int, ...] | None  # tensors that keep the function's own gradient, if it is used
+    zeros_if_constant: bool  # a native rule asked for that gradient, and not just `wrt`
     tensorless: bool  # a call on arrays or numbers alone
 
 
@@ -124,32 +138,3 @@ def _kind(leaf: Any) -> int:
 
 def values_from(plan: Plan, leaves: Sequence[Any]) -> Sequence[Any]:
     return unflatten_each(plan.signature[1], leaves) if plan.nested else leaves
-
-
-def call_rule(
-    function: Any, plan: Plan, share: Share, leaves: Sequence[Any], defaults: Sequence[Any]
-) -> Any:
-    if share.in_order:
-        return function(*leaves)
-    return call_with(function, share.selection, [*values_from(plan, leaves), *defaults])
-
-
-def refusal(title: str, leaves: tuple[int, ...]) -> Share:
-    """The share that answers a request for these tensors' gradients with an error."""
-    return Share(-1, title, leaves, (), (), (), (), (), Selection((), ()), False, "", "")
-
-
-def share_of(plan: Plan, rule: int, title: str, owned: tuple[int, ...]) -> Share:
-    """A share from its plain parts, which are all that Dynamo can pass on as constants."""
-    return refusal(title, owned) if rule < 0 else next(s for s in plan.shares if s.rule == rule)
-
-
-class Sealed:
-    """A spec that Dynamo knows by identity, and does not look into."""
-
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-
-
-# One object for equal specs, so that like blocks of a model share one compilation.
-seal = lru_cache(maxsize=1024)(Sealed)

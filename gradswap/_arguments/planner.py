@@ -23,16 +23,17 @@ from gradswap._arguments.plan import (
     FLOATING,
     FLOATING_SUBCLASS,
     INTEGER,
+    UNSERVED,
     Plan,
+    RulePlan,
     RuleSpec,
-    Share,
     Signature,
     Spec,
-    refusal,
 )
 from gradswap._arguments.schemas import Builtin
 from gradswap._arguments.tree import is_builtin, is_shareable, paths
-from gradswap._errors import GradSwapError, listing
+from gradswap._errors import GradSwapError
+from gradswap._names import listing
 
 
 def make_plan(spec: Spec, signature: Signature) -> Plan:
@@ -44,6 +45,11 @@ def _plan(spec: Spec, signature: Signature) -> Plan:
 
 
 cached_plan = lru_cache(maxsize=1024)(_plan)
+
+
+def select(spec: Spec, signature: Signature, rule: RuleSpec) -> Selection:
+    """How to call a further function of a rule."""
+    return _Planner(spec, signature).select(rule, None)
 
 
 class _Planner:
@@ -74,106 +80,116 @@ class _Planner:
         is_method = spec.method and self.count > 0 and self.kinds[0] >= CONSTANT
         self.instance = everything[0] if is_method else None
         self.arguments = everything[is_method:]
+        # Keywords that a rule declares and the exact function does not.
         self.for_rules = {name for name in self.keywords if self._is_for_rules_alone(name)}
 
     def plan(self) -> Plan:
-        spec, everything = self.spec, range(len(self.trees))
-        unclaimed = set(self._floating(everything))
-        shares, native = [], set[int]()
-        reached = True
-        for index, rule in enumerate(spec.rules):
-            share = self._share(index, rule, unclaimed)
-            if rule.owns == "native":
-                native |= set(share.owned)
-            elif reached or share.owned:
-                shares.append(share)
-            unclaimed -= set(share.owned)
-            is_native = rule.owns == "native" and (reached or bool(share.owned))
-            reached = (reached and rule.wrt is not None) or bool(unclaimed)
-            if is_native and rule.wrt is None:
-                break
-
-        own = None
-        if is_native or native or (reached and rule.wrt is not None and not spec.numpy):
-            own, unclaimed = tuple(sorted(native | unclaimed)), set()
-        if unclaimed:
-            shares.append(refusal(self._title(spec.rules[0]), tuple(sorted(unclaimed))))
-
+        everything = range(len(self.trees))
+        parts, native, zeros_if_constant = self._divide()
         keywords = [(name, self.count + i) for i, name in enumerate(self.keywords)]
-        selection = Selection(
-            tuple(range(self.count)),
-            tuple(each for each in keywords if each[0] not in self.for_rules),
-        )
-        tensors = self._tensors(everything)
-        batched = tensors if spec.batched is None else self._leaves(self._named(spec.batched))
-        kinds = set(self.kinds)
+        tensors, batched = self._tensors(everything), self.spec.batched
+        ruled = [(part, self.spec.rules[part.rule]) for part in parts if part.rule != UNSERVED]
         return Plan(
-            self.signature,
-            f"{spec.name}({', '.join(self.paths)}) {self.kinds}",
-            self.names,
-            tuple(self.spans),
-            tuple(self.paths),
-            any(self.trees),
-            selection,
-            any(share.mutable and spec.rules[share.rule].owns != "receives" for share in shares),
-            tensors,
-            batched,
-            tuple(sorted({leaf for share in shares for leaf in share.tensors})),
-            tuple(shares),
-            own,
-            is_native or bool(native),
-            not tensors and (ARRAY in kinds or (bool(kinds) and self.instance is None)),
-        )
-
-    def _share(self, index: int, rule: RuleSpec, unclaimed: set[int]) -> Share:
-        title = self._title(rule)
-        given = [each.source for each in self.arguments if each.given]
-        named = None if rule.wrt is None else self._named(rule.wrt)
-        selection = Selection((), ())
-        if rule.reads == "matched":
-            selection = self._select(rule, named, title)
-        read = range(len(self.trees)) if rule.reads == "all" else selection.sources()
-        read = [source for source in read if source < len(self.trees)]
-
-        if named is not None:
-            sources = named
-            if rule.owns == "receives" and (
-                left := self._floating(s for s in named if s not in read)
-            ):
-                raise GradSwapError(
-                    f"{title}: wrt selects `{self.paths[left[0]]}`, which the approximation does "
-                    "not take. Add it to the approximation's parameters."
-                )
-        elif rule.owns == "receives":
-            sources = [source for source in given if source in read]
-        else:
-            sources = [source for source in given if self.names[source] not in self.for_rules]
-        sources = [source for source in sources if self._floating([source])]
-        if named is None and rule.owns == "first":
-            sources = sources[:1]
-
-        if rule.owns == "all":
-            read += sources  # a written gradient is checked against arguments that it does not take
-        leaves = self._leaves(sorted(set(read)))
-        owned = tuple(leaf for leaf in self._floating(sources) if leaf in unclaimed)
-        return Share(
-            index,
-            title,
-            owned,
-            tuple(leaf for leaf in leaves if self.kinds[leaf] < CONSTANT),
-            tuple(sorted(set(self._floating(read)) - set(owned))),
-            tuple(leaf for leaf in leaves if self.kinds[leaf] >= CONSTANT),
-            tuple(
-                each - len(self.trees) for each in selection.sources() if each >= len(self.trees)
+            signature=self.signature,
+            key=f"{self.spec.name}({', '.join(self.paths)}) {self.kinds}",
+            names=self.names,
+            default_names=tuple(
+                (each.name, each.source - len(everything))
+                for each in self.arguments
+                if not each.given
             ),
-            tuple(sources),
-            selection,
-            not any(self.trees) and selection == (tuple(range(len(self.trees))), ()),
-            self._first_mutable(read, selection),
-            f"{selection}{owned}{self.signature}",
+            spans=tuple(self.spans),
+            paths=tuple(self.paths),
+            nested=any(self.trees),
+            selection=Selection(
+                tuple(range(self.count)),
+                tuple(each for each in keywords if each[0] not in self.for_rules),
+            ),
+            freezes=any(part.mutable and not rule.has_stand_in for part, rule in ruled),
+            tensors=tensors,
+            batched=tensors if batched is None else self._leaves(self._named(batched)),
+            watched=tuple(sorted({leaf for part in parts for leaf in part.tensors})),
+            parts=tuple(parts),
+            observed=tuple(part for part, rule in ruled if rule.observes),
+            saves_outputs=any(rule.reads_output for _, rule in ruled),
+            native=native,
+            zeros_if_constant=zeros_if_constant,
+            tensorless=not tensors
+            and (ARRAY in self.kinds or (bool(self.kinds) and self.instance is None)),
         )
 
-    def _select(self, rule: RuleSpec, named: list[int] | None, title: str) -> Selection:
+    def _divide(self) -> tuple[list[RulePlan], tuple[int, ...] | None, bool]:
+        """Give each floating tensor to the outermost rule that takes it."""
+        spec, left = self.spec, set(self._floating(range(len(self.trees))))
+        parts, native = [], set[int]()
+        # A rule with no `wrt` hides those below it, unless it leaves them a tensor.
+        visible = True
+        for index, rule in enumerate(spec.rules):
+            part = self._part(index, rule, left)
+            active = visible or bool(part.served)
+            if rule.native:
+                native |= set(part.served)
+            elif active:
+                parts.append(part)
+            left -= set(part.served)
+            visible = (visible and rule.wrt is not None) or bool(left)
+            if rule.native and active and rule.wrt is None:
+                break
+        asked = (rule.native and active) or bool(native)
+        if asked or (visible and rule.wrt is not None and not spec.numpy):
+            return parts, tuple(sorted(native | left)), asked
+        if left:
+            parts.append(RulePlan(UNSERVED, self._title(spec.rules[0]), tuple(sorted(left))))
+        return parts, None, False
+
+    def _part(self, index: int, rule: RuleSpec, left: set[int]) -> RulePlan:
+        count = len(self.trees)
+        named = None if rule.wrt is None else self._named(rule.wrt)
+        selection = self.select(rule, named) if rule.has_function else Selection((), ())
+        taken = [source for source in selection.sources() if source < count]
+        values = self._served_values(rule, named, taken)
+        # A gradient is checked against its argument, so that is read even if it is not taken.
+        read = sorted({*taken, *values, *range(count if rule.reads_all else 0)})
+        read = read if rule.reads_arguments else []
+        leaves = self._leaves(read)
+        served = tuple(leaf for leaf in self._floating(values) if leaf in left)
+        return RulePlan(
+            rule=index,
+            title=self._title(rule),
+            served=served,
+            served_values=tuple(values),
+            tensors=tuple(leaf for leaf in leaves if self.kinds[leaf] < CONSTANT),
+            unserved=tuple(sorted(set(self._floating(read)) - set(served))),
+            others=tuple(leaf for leaf in leaves if self.kinds[leaf] >= CONSTANT),
+            defaults=tuple(each - count for each in selection.sources() if each >= count),
+            selection=selection,
+            in_order=not any(self.trees) and selection == (tuple(range(count)), ()),
+            mutable=self._first_mutable(read, selection),
+            key=f"{selection}{served}{self.signature}",
+        )
+
+    def _served_values(
+        self, rule: RuleSpec, named: list[int] | None, taken: list[int]
+    ) -> list[int]:
+        # A stand-in has a gradient only for what its function takes.
+        limited = rule.has_stand_in and rule.has_function
+        if named is None:
+            values = [
+                each.source
+                for each in self.arguments
+                if each.given
+                and (each.source in taken if limited else each.name not in self.for_rules)
+                and self._floating([each.source])
+            ]
+            return values[:1] if rule.first_only else values
+        if limited and (missed := self._floating(each for each in named if each not in taken)):
+            raise GradSwapError(
+                f"{self._title(rule)}: wrt selects `{self.paths[missed[0]]}`, which the "
+                "approximation does not take. Add it to the approximation's parameters."
+            )
+        return [source for source in named if self._floating([source])]
+
+    def select(self, rule: RuleSpec, named: list[int] | None) -> Selection:
         if rule.parameters is None:
             return self._select_for_builtin(rule.builtin, named)
         declared = names_in(rule.parameters)
@@ -182,7 +198,7 @@ class _Planner:
             for each in self.arguments
             if each.name not in self.for_rules or each.name in declared
         ]
-        return match(rule.parameters, offered, self.instance, self.count, title)
+        return match(rule.parameters, offered, self.instance, self.count, self._title(rule))
 
     def _select_for_builtin(self, builtin: Builtin, named: list[int] | None) -> Selection:
         offered = [each for each in self.arguments if each.name not in self.for_rules]

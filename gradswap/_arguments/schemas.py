@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradswap._errors import name_of
+from gradswap._names import name_of
 from gradswap._runtime import internals
 
 _NUMPY_NAMES = {"dim": "axis", "keepdim": "keepdims"}  # which torch accepts too

@@ -5,10 +5,11 @@ that must reach the user's function untouched.
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -20,6 +21,28 @@ Tree = tuple[type, tuple[Any, ...], tuple[Any, ...], Any] | None
 MAX_DEPTH = 100
 _BUILTINS = (tuple, list, dict, OrderedDict)
 _NEVER_CONTAINERS = (Tensor, nn.Module, np.ndarray, int, float, str, type(None))
+_SCALARS = frozenset(
+    [bool, int, float, complex, str, bytes, type(None), type(...), range, torch.dtype, torch.device]
+)
+
+
+def is_immutable(value: Any) -> bool:
+    if type(value) in _SCALARS:
+        return True
+    if type(value) in (tuple, torch.Size):  # a subclass could have methods that read anything
+        return all([is_immutable(item) for item in value])
+    return isinstance(value, np.number | np.bool_)
+
+
+def frozen(argument: Any) -> Any:
+    """A copy of the arrays and containers in an argument; other objects stay as they are."""
+    return map_leaves(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, argument)
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    leaves: list[Any] = []
+    tree = flatten(value, leaves)
+    return unflatten(tree, iter([function(leaf) for leaf in leaves]))
 
 
 def entries(value: Any) -> dict[Any, Any] | None:
@@ -59,7 +82,10 @@ def flatten(value: Any, leaves: list[Any], whole: bool = False, depth: int = 0) 
 
 
 def _extras(value: Any, items: dict[Any, Any]) -> tuple[Any, dict[str, Any]] | None:
-    """A defaultdict's factory and a subclass's own attributes. Not None for unusual keys either."""
+    """A defaultdict's factory and a subclass's own attributes. None if there is nothing unusual.
+
+    A dict with keys other than strings and integers counts as unusual, so that it is never cached.
+    """
     factory = value.default_factory if isinstance(value, defaultdict) else None
     attributes = {}
     if type(value) not in _BUILTINS and not is_dynamo_compiling():

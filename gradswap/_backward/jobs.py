@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradswap._backward.residuals import no_second_derivative
 from gradswap._errors import GradSwapError
+from gradswap._protocol.flat_call import Gradients
 from gradswap._runtime import internals
 
 Dims = Sequence[int | None]
@@ -21,9 +21,10 @@ class Job:
     """A function from plain tensors to new tensors."""
 
     title: str
-    owner: "weakref.ref[Any]"  # a compiled graph can run the job for as long as this lives
+    lifetime: "weakref.ref[Any]"  # a compiled graph can run the job for as long as this lives
     batching: str | None = None
     batched: Sequence[bool] = ()  # the tensors that `batching` speaks of
+    differentiable = False  # whether it has `vjp` and `jvp`
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         raise NotImplementedError
@@ -35,8 +36,16 @@ class Job:
         """Tensors like the results, for arguments that have no values."""
         raise NotImplementedError
 
-    def seal(self, results: list[Tensor]) -> None:
+    def on_return(self, results: list[Tensor]) -> None:
         """A look at the very tensors that a compiled graph receives."""
+
+    def vjp(
+        self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], asked: Sequence[bool]
+    ) -> Gradients:
+        raise NotImplementedError
+
+    def jvp(self, inputs: Sequence[Tensor], tangents: Gradients) -> Sequence[Tensor]:
+        raise _no_higher_derivative(self.title)
 
     def vmap(
         self, size: int, dims: Dims, tensors: Sequence[Tensor]
@@ -56,6 +65,13 @@ def perform(job: Job, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return _Opaque.apply(job, *tensors)
 
 
+def zeros_for_none(tensors: Gradients, like: Sequence[Tensor]) -> list[Tensor]:
+    return [
+        torch.zeros_like(other) if each is None else each
+        for each, other in zip(tensors, like, strict=True)
+    ]
+
+
 def staged() -> bool:
     """Whether the work must become a node of a graph instead of running now."""
     return internals.faking() or internals.recording_graph()
@@ -67,26 +83,37 @@ class _Opaque(torch.autograd.Function):
         if staged():
             handle = next(_handles)
             _jobs[handle] = job
-            weakref.finalize(job.owner(), _jobs.pop, handle)
+            weakref.finalize(job.lifetime(), _jobs.pop, handle)
             return tuple(_operator()(handle, list(tensors), job.blanks(tensors)))
         return tuple(job.blanks(tensors) if any(t.is_meta for t in tensors) else job.run(tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.failure = _Failure(inputs[0], inputs[1:])
+        ctx.job, *tensors = inputs
+        if ctx.job.differentiable:
+            ctx.save_for_backward(*tensors, *output)
+            ctx.save_for_forward(*tensors)
+            ctx.set_materialize_grads(False)
+        else:
+            ctx.failure = _Failure(ctx.job, tensors)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        # A compiler traces this backward in advance, whether or not anyone will run it.
-        found = perform(ctx.failure, upstream)
-        return None, *[
-            each if needed else None
-            for each, needed in zip(found, ctx.needs_input_grad[1:], strict=True)
-        ]
+        asked = internals.requested(ctx)
+        if ctx.job.differentiable:
+            saved = ctx.saved_tensors
+            found = ctx.job.vjp(
+                saved[: len(asked)], zeros_for_none(upstream, saved[len(asked) :]), asked
+            )
+        else:  # a compiler traces this backward in advance, whether or not anyone will run it
+            found = perform(ctx.failure, upstream)
+        return None, *[each if needed else None for each, needed in zip(found, asked, strict=True)]
 
     @staticmethod
-    def jvp(ctx: Any, *_: Any) -> None:
-        ctx.failure.run(())
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, ...]:
+        if not ctx.job.differentiable:
+            raise _no_higher_derivative(ctx.job.title)
+        return tuple(ctx.job.jvp(ctx.saved_tensors, tangents))
 
     @staticmethod
     def vmap(info: Any, dims: Any, job: Job, *tensors: Tensor) -> Any:
@@ -95,14 +122,14 @@ class _Opaque(torch.autograd.Function):
 
 
 class _Failure(Job):
-    """The derivative of a job."""
+    """The derivative of a job that has none. It raises only if it really runs."""
 
     def __init__(self, job: Job, inputs: Sequence[Tensor]) -> None:
-        self.title, self.owner = job.title, job.owner
+        self.title, self.lifetime = job.title, job.lifetime
         self.likes = [(each.shape, each.dtype, each.device) for each in inputs]
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        raise no_second_derivative(self.title)
+        raise _no_higher_derivative(self.title)
 
     def blanks(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [
@@ -110,12 +137,43 @@ class _Failure(Job):
         ]
 
 
+def _no_higher_derivative(title: str) -> GradSwapError:
+    return GradSwapError(
+        f"{title}: a derivative of its gradient was taken that this rule does not give. Without an "
+        "`hvp` it gives first derivatives only. Use an approximation written in torch for higher orders."
+    )
+
+
 class _Mapped(Job):
     """A job over the first axis of some tensors: one call where `batching` allows, else one per item."""
 
     def __init__(self, job: Job, mapped: list[bool]) -> None:
         self.job, self.mapped = job, mapped
-        self.title, self.owner = job.title, job.owner
+        self.title, self.lifetime = job.title, job.lifetime
+        self.differentiable = job.differentiable
+
+    def vjp(
+        self, inputs: Sequence[Tensor], cotangents: Sequence[Tensor], asked: Sequence[bool]
+    ) -> Gradients:
+        def item(inputs: Any, cotangents: Any) -> dict[int, Tensor]:
+            found = enumerate(self.job.vjp(inputs, cotangents, asked))
+            return {at: each for at, each in found if each is not None}
+
+        found = torch.vmap(item, (self._dims(inputs), 0))(list(inputs), list(cotangents))
+        return [
+            (found[at] if mapped else found[at].sum(0)) if at in found else None
+            for at, mapped in enumerate(self.mapped)
+        ]
+
+    def jvp(self, inputs: Sequence[Tensor], tangents: Gradients) -> Sequence[Tensor]:
+        dims = self._dims(inputs), self._dims(tangents)
+        return torch.vmap(self.job.jvp, dims)(list(inputs), list(tangents))
+
+    def _dims(self, tensors: Gradients) -> list[int | None]:
+        return [
+            0 if mapped and each is not None else None
+            for each, mapped in zip(tensors, self.mapped, strict=True)
+        ]
 
     def map_over(self, size: int, mapped: list[bool], tensors: list[Tensor]) -> Sequence[Tensor]:
         """Fold an outer vmap into this one."""
@@ -220,8 +278,9 @@ def _operator() -> Any:
                 "match the approximation's, and not depend on values; or call it outside the graph."
             )
         results = [result.clone(memory_format=torch.contiguous_format) for result in results]
-        job.seal(results)
+        job.on_return(results)
         return results
 
     opaque.register_fake(lambda handle, tensors, blanks: [t.new_empty(t.shape) for t in blanks])
+    internals.give_effects(opaque)
     return opaque

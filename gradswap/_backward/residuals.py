@@ -1,168 +1,186 @@
-"""Rules that can only run in backward: written gradients, estimators, and the refusal."""
+"""What a rule that runs in backward keeps of a call, and how it is asked for a derivative."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradswap._arguments.outputs import Layout, require_tensor_argument
-from gradswap._arguments.plan import Plan, Share
-from gradswap._errors import GradSwapError, listing
-from gradswap._protocol.call import Call, Gradients, Link, Pull, Rule
-from gradswap._protocol.exact import Exact
-from gradswap._runtime import context as _autocast
+from gradswap._arguments.arrays import is_numeric_array, to_tensor
+from gradswap._arguments.plan import RulePlan, is_floating, values_from
+from gradswap._arguments.tree import align, is_immutable
+from gradswap._errors import GradSwapError
+from gradswap._protocol.call import Call
+from gradswap._protocol.flat_call import FlatCall
+from gradswap._protocol.layer import Layer
 from gradswap._runtime import internals
+from gradswap._runtime.context import Context
 from gradswap._state.snapshot import Snapshot
 
 
-@dataclass
-class Request:
-    """What one backward pass asks of a rule, with everything as it was at the call."""
-
-    exact: Exact
-    plan: Plan
-    share: Share
-    layout: Layout
-    function: Callable[..., Any]  # what the rule remembered
-    leaves: list[Any]
-    results: list[Any]  # the leaves of the result, if the rule needs it
-    upstream: list[Tensor]
-    wanted: list[int]  # indices into `leaves`
-    variables: list[int]  # the leaves that any pass may ask for, or that `wrt` names
+def is_opaque(layer: Layer, numpy: bool) -> bool:
+    """Whether autograd and vmap cannot look into the rule."""
+    return numpy or layer.converts or not layer.traits.differentiable
 
 
-class BackwardRule(Rule):
-    needs_output = False
-    follows_batching = False  # whether a batch of requests may be merged as `batching` allows
+def saved_tensors(call: FlatCall, layer: Layer, part: RulePlan) -> list[Tensor]:
+    results = [
+        each for each in call.results if isinstance(each, Tensor) and layer.spec.reads_output
+    ]
+    return [*[call.leaves[leaf] for leaf in part.tensors], *results]
 
-    def remember(self, exact: Exact, arguments: list[tuple[str, Any]]) -> Callable[[str], Any]:
-        """A way to get the user's function that runs in backward, as it is now."""
-        return Snapshot(exact.function, arguments).restore
 
-    def is_opaque(self, exact: Exact) -> bool:
-        """Whether autograd and vmap cannot see through `gradients`."""
-        return True
+def variables_of(call: FlatCall, layer: Layer, part: RulePlan) -> list[int]:
+    """The served leaves that any pass may ask for, or that `wrt` names."""
+    named = layer.wrt is not None or internals.forward_mode()
+    return [leaf for leaf in part.served if named or internals.needs_gradient(call.leaves[leaf])]
 
-    def gradients(self, request: Request) -> Sequence[Tensor]:
-        """One for each wanted leaf."""
-        raise NotImplementedError
 
-    def link(self, call: Call, share: Share) -> Link | None:
-        require_tensor_argument(call.plan, call.leaves, share.title)
-        inputs = [call.leaves[leaf] for leaf in share.owned]
-        if not any(tensor.requires_grad for tensor in inputs):
-            return None
-        call.saves_outputs |= self.needs_output
-        return inputs, self.saved(call, share), self.prepare(call, share, variables(call, share))
+class Residuals:
+    """All of a call but its `saved_tensors`, which autograd keeps."""
 
-    def saved(self, call: Call, share: Share) -> list[Tensor]:
-        results = [each for each in call.results if isinstance(each, Tensor) and self.needs_output]
-        return [*[call.leaves[leaf] for leaf in share.tensors], *results]
+    def __init__(self, call: FlatCall, layer: Layer, part: RulePlan, variables: list[int]) -> None:
+        self.exact, self.plan, self.layout = call.exact, call.plan, call.layout
+        self.layer, self.part, self.variables = layer, part, variables
+        self.others = {leaf: call.leaves[leaf] for leaf in part.others}
+        self.skeleton = [Tensor if isinstance(each, Tensor) else each for each in call.results]
+        self.context = Context.current()
+        self.caches: dict[bytes, dict[Any, Any]] = {}
 
-    def prepare(self, call: Call, share: Share, variables: list[int]) -> Pull:
-        """Note the state of the call, less its tensors, for backward."""
-        exact, plan, layout, autocast = call.exact, call.plan, call.layout, _autocast.current()
-        others = {leaf: call.leaves[leaf] for leaf in share.others}
-        named = [(plan.paths[leaf], value) for leaf, value in others.items()]
-        restore = self.remember(exact, named)
-        skeleton = [Tensor if isinstance(each, Tensor) else each for each in call.results]
-        blanks = [(output.shape, output.dtype, output.device) for output in call.outputs]
+        named = [(self.plan.paths[leaf], value) for leaf, value in self.others.items()]
+        self.capture = capture = layer.capture()
+        self.snapshot = None
+        if layer.traits.reruns or capture.reason or not is_immutable(tuple(self.others.values())):
+            rerun = self.exact.function if layer.traits.reruns else None
+            self.snapshot = Snapshot((layer.function, rerun), named)
 
-        def pull(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
-            tensors = iter(saved)
-            known = others | {leaf: next(tensors) for leaf in share.tensors}
-            request = Request(
-                exact,
-                plan,
-                share,
-                layout,
-                restore(share.title),
-                [known.get(leaf) for leaf in range(len(plan.paths))],
-                [next(tensors, None) if each is Tensor else each for each in skeleton],
-                [
-                    torch.zeros(shape, dtype=dtype, device=device) if each is None else each
-                    for each, (shape, dtype, device) in zip(upstream, blanks, strict=True)
-                ],
-                [leaf for leaf, asked in zip(share.owned, wanted, strict=True) if asked],
-                variables,
-            )
-            with _autocast.restored(autocast):
-                found = iter(self._answer(request))
-            return [next(found) if asked else None for asked in wanted]
+    def derivative(
+        self,
+        saved: Sequence[Tensor],
+        upstream: Sequence[Tensor],
+        wanted: Sequence[int],
+        tangents: dict[int, Tensor],
+    ) -> list[Tensor]:
+        """The VJP for the `wanted` leaves, the JVP along `tangents`, or with both the HVP."""
+        tensors = iter(saved)
+        known = self.others | {leaf: next(tensors) for leaf in self.part.tensors}
+        leaves = [known.get(leaf) for leaf in range(len(self.plan.paths))]
+        results = [next(tensors, None) if each is Tensor else each for each in self.skeleton]
+        flat = FlatCall(self.exact, self.plan, leaves).finish(results, self.layout)
 
-        return pull
+        def run(functions: tuple[Any, Any]) -> list[Tensor]:
+            copies = self.layer.writes or is_opaque(self.layer, self.exact.numpy)
+            call = Call(flat, self.part, *functions, copies, self.caches)
+            call.variables = [self.plan.paths[leaf] for leaf in self.variables]
+            return _Exchange(self.layer, call, flat, self.part).ask(upstream, wanted, tangents)
 
-    def _answer(self, request: Request) -> Sequence[Tensor]:
-        if not self.is_opaque(request.exact):
-            return self.gradients(request)
-        if any(
-            internals.is_legacy_batched(each) or internals.unwrap(each)[1]
-            for each in request.upstream
-        ):
-            raise GradSwapError(
-                f"{request.share.title}: this rule cannot serve batched gradients in autograd.grad "
-                "(is_grads_batched, vectorize=True). "
-                "Use torch.func.jacrev, or a loop."
-            )
-        return self.final(request, lambda: self.gradients(request))
+        if self.snapshot is None:
+            return self.context.run(run, (self.capture.function, None))
+        return self.context.run(self.snapshot.guarded, run, self.layer.written, self.part.title)
 
-    def final(self, request: Request, compute: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
-        """Gradients that raise when they are differentiated, where a constant would give zero."""
-        if not torch.is_grad_enabled():
-            return compute()
-        sources = [
-            each for each in (*request.leaves, *request.upstream) if isinstance(each, Tensor)
+
+def observe(call: FlatCall, layer: Layer, part: RulePlan) -> None:
+    """Show the rule copies of a finished call, with gradients on so that it can train."""
+
+    def copies(leaves: Sequence[Any]) -> list[Any]:
+        return [each.detach().clone() if isinstance(each, Tensor) else each for each in leaves]
+
+    with torch.inference_mode(False), torch.enable_grad():
+        flat = FlatCall(call.exact, call.plan, copies(call.leaves))
+        flat.finish(copies(call.results), call.layout)
+        layer.rule.observe(Call(flat, part, layer.function, call.exact.function, True, {}))
+
+
+class _Exchange:
+    """Translates between the routes' lists of tensors and what a rule's methods take and return."""
+
+    def __init__(self, layer: Layer, call: Call, flat: FlatCall, part: RulePlan) -> None:
+        self.rule, self.by_path, self.call = layer.rule, layer.traits.flat, call
+        self.flat, self.plan, self.title = flat, flat.plan, part.title
+        self.hand_over: Callable[..., Any] = call._hand_over
+
+    def ask(
+        self, upstream: Sequence[Tensor], wanted: Sequence[int], tangents: dict[int, Tensor]
+    ) -> list[Tensor]:
+        rule, call = self.rule, self.call
+        if not wanted:
+            return self._as_outputs(rule.jvp(call, self._tangents(tangents)))
+        names = {self._key(leaf) for leaf in wanted}
+        if tangents:
+            found = rule.hvp(call, self._upstream(upstream), self._tangents(tangents), names)
+        else:
+            found = rule.vjp(call, self._upstream(upstream), names)
+        return self._as_gradients(found, wanted)
+
+    def _value(self, leaf: int) -> int:
+        return bisect_right(self.plan.spans, leaf, key=itemgetter(0)) - 1
+
+    def _key(self, leaf: int) -> str:
+        plan = self.plan
+        return (
+            plan.names[self._value(leaf)] if plan.nested and not self.by_path else plan.paths[leaf]
+        )
+
+    def _upstream(self, upstream: Sequence[Tensor]) -> Any:
+        if self.by_path:
+            return dict(zip(self.flat.layout.paths(), upstream, strict=True))
+        return self.call.like_output(self.hand_over(upstream))
+
+    def _tangents(self, tangents: dict[int, Tensor]) -> dict[str, Any]:
+        if self.by_path:
+            return {self._key(leaf): tangent for leaf, tangent in tangents.items()}
+        leaves = [
+            tangents.get(leaf, torch.zeros_like(each) if is_floating(each) else None)
+            for leaf, each in enumerate(self.flat.leaves)
         ]
-        return _Final.apply(compute, request.share.title, *sources)
+        values = values_from(self.plan, self.hand_over(leaves))
+        return {self._key(leaf): values[self._value(leaf)] for leaf in tangents}
 
+    def _as_gradients(self, found: Any, wanted: Sequence[int]) -> list[Tensor]:
+        plan = self.plan
+        if not isinstance(found, dict):
+            raise GradSwapError(
+                f"{self.title}: the rule returned a {type(found).__name__}. Return a dict of "
+                "gradients by argument name."
+            )
+        if plan.nested and not self.by_path:
+            by_name, found = found, {}
+            for value in sorted(set(map(self._value, wanted))):
+                name, paths = plan.names[value], plan.paths[slice(*plan.spans[value])]
+                parts = align(plan.signature[1][value], by_name.get(name), name, self.title)
+                found |= zip(paths, parts, strict=True)
+        return [
+            self._checked(
+                found.get(plan.paths[leaf]), self.flat.leaves[leaf], plan.paths[leaf], "gradient"
+            )
+            for leaf in wanted
+        ]
 
-def variables(call: Call, share: Share) -> list[int]:
-    named = call.exact.sealed.spec.rules[share.rule].wrt is not None
-    return [leaf for leaf in share.owned if named or internals.needs_gradient(call.leaves[leaf])]
+    def _as_outputs(self, found: Any) -> list[Tensor]:
+        layout = self.flat.layout
+        if self.by_path:
+            parts = [found.get(path) for path in layout.paths()]
+        else:
+            aligned = align(layout.tree, found, "output", self.title)
+            parts = [aligned[at] for at in layout.floating]
+        return [
+            self._checked(part, output, path, "tangent")
+            for part, output, path in zip(parts, self.flat.outputs, layout.paths(), strict=True)
+        ]
 
-
-class _Final(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(
-        compute: Callable[[], Sequence[Tensor]], title: str, *_: Tensor
-    ) -> tuple[Tensor, ...]:
-        return tuple(gradient.clone() for gradient in compute())
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.title = inputs[1]
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> None:
-        raise no_second_derivative(ctx.title)
-
-
-def no_second_derivative(title: str) -> GradSwapError:
-    return GradSwapError(
-        f"{title}: this rule gives first derivatives only, and a second derivative was taken. "
-        "Use an approximation written in torch for higher orders."
-    )
-
-
-class Refusal(BackwardRule):
-    """Stands behind the arguments that no rule receives, and raises when one's gradient is asked for."""
-
-    name = "refusal"
-
-    def remember(self, exact: Exact, arguments: list[tuple[str, Any]]) -> Callable[[str], Any]:
-        return lambda title: None
-
-    def gradients(self, request: Request) -> Sequence[Tensor]:
-        raise refused(request.plan, request.share, request.wanted)
-
-
-def refused(plan: Plan, share: Share, leaves: Sequence[int]) -> GradSwapError:
-    return GradSwapError(
-        f"{share.title}: the gradient of {listing([plan.paths[leaf] for leaf in leaves])} is asked "
-        "for, and no rule supplies it. Use an approximation that takes it, name it in wrt=, stack "
-        "another @grad_from(..., wrt=...) for it, or detach() it."
-    )
+    def _checked(self, found: Any, like: Tensor, path: str, what: str) -> Tensor:
+        if is_numeric_array(found) or isinstance(found, (int, float, complex)):
+            found = to_tensor(found, like.real.dtype, like.device)
+        if not isinstance(found, Tensor):
+            raise GradSwapError(
+                f"{self.title}: the {what} of `{path}` is asked for, but came as {found!r}. Return a "
+                "tensor or array for it (zeros, if that is what you mean), or detach() it."
+            )
+        if found.shape != like.shape:
+            raise GradSwapError(
+                f"{self.title}: `{path}` has shape {tuple(like.shape)}, but its {what} has shape "
+                f"{tuple(found.shape)}. Shapes are never broadcast: sum or reshape it to fit."
+            )
+        return (found if like.is_complex() else found.real).to(like)

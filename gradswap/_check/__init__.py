@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from gradswap._errors import GradSwapError
-from gradswap._rules.vjp import Vjp
-from gradswap.estimators._base import Estimator
+from gradswap._names import public
 
 from ._agreement import judge_agreement
 from ._report import Finding, Report
@@ -21,6 +20,7 @@ __all__ = ["Finding", "Report", "check"]
 _SKETCHES, _FEW_SKETCHES = 64, 4
 
 
+@public("gradswap")
 def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """Report on the gradient of `fn(*args, **kwargs)`, for each argument and captured parameter.
 
@@ -45,7 +45,8 @@ def check(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
 def _judge(subject: Subject, target: Target, note: tuple[bool, str] | None) -> Finding:
     finding = Finding(target.name)
-    estimated = any(isinstance(each, Estimator) for each in subject.rules())
+    claims_derivative = target.layer is not None and target.layer.traits.derivative
+    estimated = any(layer.traits.costly for layer in subject.layers())
     upstreams = subject.random_upstreams(_FEW_SKETCHES if estimated else _SKETCHES)
     try:
         gradients = subject.gradients(target, upstreams)
@@ -67,8 +68,8 @@ def _judge(subject: Subject, target: Target, note: tuple[bool, str] | None) -> F
         finding.problems.append(
             "its gradient is NaN or infinite: look for an overflow, or a root or log of 0"
         )
-    elif not (isinstance(target.rule, Vjp) and judge_written(subject, target.name, finding)):
-        if isinstance(target.rule, Vjp):
+    elif not (claims_derivative and judge_written(subject, target.name, finding)):
+        if claims_derivative:
             finding.notes.append(
                 "finite differences say nothing here, so it is judged as an approximation"
             )

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from gradswap._arguments.outputs import line_up
-from gradswap._errors import GradSwapError, listing
-from gradswap._rules.approximation import Approximation
+from gradswap._errors import GradSwapError
+from gradswap._names import listing
+from gradswap._protocol.layer import Layer
+from gradswap._protocol.stand_ins import evaluate
 
 from ._agreement import respond
 from ._subject import Subject, Target, flat
@@ -61,7 +63,7 @@ def _slice(subject: Subject, target: Target) -> tuple[int, int, Tensor]:
     )
     radius = radius or max(abs(centre) * 0.9, 3 * response.step if response else 1)
     upstream = (torch.arange(len(subject.base)) == output).double()[None]
-    rule = target.rule
+    layer = target.layer
 
     rows = []
     for position in torch.linspace(
@@ -82,17 +84,17 @@ def _slice(subject: Subject, target: Target) -> tuple[int, int, Tensor]:
                     GradSwapError
                 ):  # a refusal is a gap in the curve; the report gives its reason
                     pass
-                if isinstance(rule, Approximation):
-                    approximate = _approximate(subject, rule, output)
+                if layer and layer.has_stand_in:
+                    approximate = _approximate(subject, layer, output)
         rows.append([position, exact, approximate, slope])
     return index, output, torch.tensor(rows, dtype=torch.float64)
 
 
-def _approximate(subject: Subject, rule: Approximation, output: int) -> float:
+def _approximate(subject: Subject, layer: Layer, output: int) -> float:
     swap, call = subject.calls[0]
-    share = next(share for share in call.plan.shares if swap.rules[share.rule] is rule)
+    part = next(part for part in call.plan.parts if swap.layers[part.rule] is layer)
     lined = line_up(
-        rule.evaluate(call, share), call.layout, [each.shape for each in call.outputs], share.title
+        evaluate(call, layer, part), call.layout, [each.shape for each in call.outputs], part.title
     )
     values = torch.cat(
         [

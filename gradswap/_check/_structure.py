@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from gradswap._arguments.outputs import convert
-from gradswap._arguments.plan import Share
-from gradswap._backward.residuals import BackwardRule
-from gradswap._protocol.call import Call, Rule
-from gradswap._rules.approximation import Approximation
+from gradswap._arguments.plan import RulePlan
+from gradswap._protocol.call import Call
+from gradswap._protocol.flat_call import FlatCall
+from gradswap._protocol.layer import Layer
+from gradswap._protocol.stand_ins import evaluate
 from gradswap._state.reach import Reach
 
 from ._subject import ReadWatch, Subject
@@ -22,11 +23,13 @@ def examine_structure(subject: Subject) -> tuple[list[str], list[str], dict[str,
     """The routes, the problems, and by target's name a remark with whether it is harmless."""
     routes, problems, notes = [], [], {}
     for swap, call in {swap: call for swap, call in reversed(subject.calls)}.items():
-        shares = [share for share in call.plan.shares if share.rule >= 0]
+        parts = [part for part in call.plan.parts if part.rule >= 0]
         routes += [
-            f"{share.title}: {_route(swap.rules[share.rule], call, share)}" for share in shares
+            f"{part.title}: {_route(call, swap.layers[part.rule], part)}"
+            + _remark(call, swap.layers[part.rule], part)
+            for part in parts
         ]
-        if call.plan.own is not None:
+        if call.plan.native is not None:
             routes.append(f"`{call.exact.name}` with its own gradient: recorded")
         if call.exact.batching and call.plan.batched and not _batching_holds(subject, call):
             problems.append(
@@ -35,10 +38,10 @@ def examine_structure(subject: Subject) -> tuple[list[str], list[str], dict[str,
             )
 
         by_exact = _reads(call, lambda call=call: call.exact.call(call.plan, call.leaves))  # type: ignore[misc]
-        sides = [("the function's own gradient", by_exact)] * (call.plan.own is not None)
-        for share in shares:
-            if isinstance(rule := swap.rules[share.rule], Approximation):
-                sides.append((f"`{rule.name}`", _reads(call, lambda: rule.evaluate(call, share))))  # noqa: B023
+        sides = [("the function's own gradient", by_exact)] * (call.plan.native is not None)
+        for part in parts:
+            if (layer := swap.layers[part.rule]).has_stand_in and layer.spec.reads_arguments:
+                sides.append((f"`{layer.name}`", _reads(call, lambda: evaluate(call, layer, part))))  # noqa: B023
         for target in subject.targets:
             readers = [name for name, read in sides if id(target.tensor) in read]
             if len(readers) > 1:
@@ -57,27 +60,34 @@ def examine_structure(subject: Subject) -> tuple[list[str], list[str], dict[str,
     return routes[::-1], problems, notes
 
 
-def _route(rule: Rule, call: Call, share: Share) -> str:
-    if not isinstance(rule, Approximation):
-        return "deferred: " + (
-            "the rule runs in backward" if isinstance(rule, BackwardRule) else "nothing is saved"
-        )
-    reason = rule.why_recorded(share.mutable)
-    arguments = [(call.plan.paths[leaf], call.leaves[leaf]) for leaf in share.others]
-    for owner, _, attribute in Reach(rule.function, arguments).read_attributes():
-        reason = reason.replace(f"`{owner}`", f"`{owner}.{attribute}`")
+def _route(call: FlatCall, layer: Layer, part: RulePlan) -> str:
+    if not layer.has_stand_in:
+        return "deferred: the rule runs in backward"
+    if not layer.spec.reads_arguments:
+        return "deferred: nothing is saved"
+    reason = layer.why_recorded(part.mutable)
+    arguments = [(call.plan.paths[leaf], call.leaves[leaf]) for leaf in part.others]
+    for slot in Reach(
+        layer.function, arguments
+    ).slots:  # name the attribute, and not just its owner
+        reason = reason.replace(f"`{slot.path.rpartition('.')[0]}`", f"`{slot.path}`")
     if not reason:
         return "deferred: the approximation is self-contained"
-    return "deferred: defer=True" if rule.defer else f"recorded: {reason}"
+    return "deferred: defer=True" if layer.traits.defer else f"recorded: {reason}"
 
 
-def _reads(call: Call, run: Callable[[], Any]) -> set[int]:
+def _remark(call: FlatCall, layer: Layer, part: RulePlan) -> str:
+    remark = layer.rule.explain(Call(call, part, layer.function, call.exact.function, True, {}))
+    return remark and f"; {remark}"
+
+
+def _reads(call: FlatCall, run: Callable[[], Any]) -> set[int]:
     with ReadWatch() as watch, torch.no_grad():
         run()
     return set(watch.read) - {id(leaf) for leaf in call.leaves}
 
 
-def _batching_holds(subject: Subject, call: Call) -> bool:
+def _batching_holds(subject: Subject, call: FlatCall) -> bool:
     batched = call.plan.batched
 
     def outputs(change: Callable[[Tensor], Tensor]) -> Sequence[Tensor]:

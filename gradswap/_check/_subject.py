@@ -13,12 +13,13 @@ from torch.overrides import TorchFunctionMode
 
 from gradswap._arguments.parameters import bind, read_signature
 from gradswap._arguments.plan import is_floating
-from gradswap._arguments.tree import flatten, leaves_of, paths, unflatten_each
-from gradswap._decoration import swap as _swap
-from gradswap._errors import GradSwapError, name_of
-from gradswap._protocol.call import Call, Rule
+from gradswap._arguments.tree import flatten, frozen, leaves_of, paths, unflatten_each
+from gradswap._decoration.swap import Swap, listening
+from gradswap._errors import GradSwapError
+from gradswap._names import name_of
+from gradswap._protocol.flat_call import FlatCall
+from gradswap._protocol.layer import Layer
 from gradswap._state.reach import Reach
-from gradswap._state.snapshot import frozen
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ class Target:
 
     name: str
     tensor: Tensor
-    rule: Rule | None = None  # the one that takes it as it is, if any
+    layer: Layer | None = None  # the one that takes it as it is, if any
 
     @property
     def size(self) -> int:
@@ -71,7 +72,7 @@ class ReadWatch(TorchFunctionMode):
 
 
 class Subject:
-    calls: list[tuple[_swap.Swap, Call]]  # the decorated calls that one run makes
+    calls: list[tuple[Swap, FlatCall]]  # the decorated calls that one run makes
     outputs: list[Tensor]
     base: Tensor
 
@@ -106,7 +107,7 @@ class Subject:
         self.generator = torch.Generator().manual_seed(0)
 
     def _protect(self, reach: Reach) -> None:
-        for root in reach.modules().values():
+        for _, root in reach.modules().values():
             for module in root.modules():
                 for name, buffer in module.named_buffers(recurse=False):
                     self._buffers.setdefault((module, name), (buffer, buffer.detach().clone()))
@@ -156,17 +157,20 @@ class Subject:
     def watching(self) -> Iterator[None]:
         self.calls = []
 
-        def note(swap: _swap.Swap, call: Call) -> None:
+        def note(swap: Swap, call: FlatCall) -> None:
             self.calls.append((swap, call))
             for function in (
                 swap.exact.function,
-                *[getattr(rule, "function", None) for rule in swap.rules],
+                *[
+                    layer.rule if layer.function is None else layer.function
+                    for layer in swap.layers
+                ],
             ):
                 self.reaches.append(Reach(function, zip(call.plan.paths, call.leaves, strict=True)))
                 self._protect(self.reaches[-1])
 
         self.reaches = [self.reach]
-        with _swap.observed(note):
+        with listening(note):
             yield
 
     def observe(self) -> None:
@@ -195,7 +199,7 @@ class Subject:
             )
         self.base = torch.cat(list(map(flat, self.outputs)))
         for target in self.targets:
-            target.rule = self._rule_of(passed.get(id(target.tensor), target.tensor))
+            target.layer = self._layer_of(passed.get(id(target.tensor), target.tensor))
 
     def in_float64(self) -> "Subject":
         """The same call on wider arguments, where the function takes them."""
@@ -222,17 +226,17 @@ class Subject:
             zip(self.keywords, values[self.count :], strict=True)
         )
 
-    def rules(self) -> list[Rule]:
-        return [swap.rules[share.rule] for swap, call in self.calls for share in call.plan.shares]
+    def layers(self) -> list[Layer]:
+        return [swap.layers[part.rule] for swap, call in self.calls for part in call.plan.parts]
 
-    def _rule_of(self, passed: Tensor) -> Rule | None:
+    def _layer_of(self, passed: Tensor) -> Layer | None:
         swap, call = self.calls[0]
-        owners = [
-            share
-            for share in call.plan.shares
-            if any(call.leaves[leaf] is passed for leaf in share.owned)
+        parts = [
+            part
+            for part in call.plan.parts
+            if any(call.leaves[leaf] is passed for leaf in part.served)
         ]
-        return swap.rules[owners[0].rule] if owners and len(self.calls) == 1 else None
+        return swap.layers[parts[0].rule] if parts and len(self.calls) == 1 else None
 
     @contextmanager
     def moved(self, target: Target, point: Tensor) -> Iterator[None]:

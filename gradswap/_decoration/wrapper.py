@@ -13,6 +13,8 @@ from typing import Any
 import wrapt
 
 from gradswap._decoration.swap import Swap
+from gradswap._names import public
+from gradswap._protocol.exact import Exact
 from gradswap._runtime import internals
 from gradswap._state.code import cells
 from gradswap._state.portable import found_by_name
@@ -63,7 +65,8 @@ class Swapped(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
     def __set_name__(self, owner: type, name: str) -> None:
         swap = self._self_swap
         if isinstance(swap.exact.function, FunctionType):  # Python would have bound it
-            setattr(owner, name, wrap(Swap(swap.exact.function, swap.layers, swap.options, True)))
+            exact = Exact(swap.exact.function, True, **swap.exact.options)
+            setattr(owner, name, wrap(Swap(exact, swap.decorations)))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.__qualname__ if found_by_name(self) is self else (wrap, (self._self_swap,))
@@ -75,13 +78,15 @@ class Swapped(wrapt.CallableObjectProxy):  # type: ignore[type-arg]
         return self if found_by_name(self) is self else wrap(copy.deepcopy(self._self_swap, memo))
 
 
+@public("gradswap.storage")
 def wrap(swap: Swap) -> Any:
-    """Stored files name this function."""
-    if not swap.method:
+    if not swap.exact.method:
         return Swapped(swap)
     # A compiled function's attributes would lead Dynamo past the rule, as its source would TorchScript.
     function = swap.exact.function
-    marked = any(name.startswith("_torchdynamo") for name in getattr(function, "__dict__", ()))
+    marked = any(
+        name.startswith(internals.DYNAMO_ATTRIBUTE) for name in getattr(function, "__dict__", ())
+    )
     method = functools.wraps(function, updated=() if marked else ("__dict__",))(_entry(swap))
     return internals.hide_from_torchscript(method)
 

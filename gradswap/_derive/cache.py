@@ -12,7 +12,7 @@ from gradswap._derive.codegen import to_python
 from gradswap._derive.simplify import simplify
 from gradswap._derive.trace import is_plain, separate, trace
 from gradswap._errors import GradSwapError
-from gradswap._protocol.call import Gradients, Pull
+from gradswap._protocol.flat_call import Backward, Gradients
 from gradswap._runtime import internals
 
 # Work is counted in elements, and a pass costs about this many before it touches any.
@@ -57,8 +57,8 @@ def clear() -> None:
         table.clear()
 
 
-def pull(
-    recompute: Pull,
+def differentiate(
+    recompute: Backward,
     family: str,
     name: Any,
     fuse: bool,
@@ -112,7 +112,7 @@ def pull(
 
 
 def _derive(
-    recompute: Pull, count: int, tensors: Gradients, wanted: Sequence[bool], fuse: bool
+    recompute: Backward, count: int, tensors: Gradients, wanted: Sequence[bool], fuse: bool
 ) -> tuple[Gradients, Callable[..., Gradients] | None]:
     present = [tensor for tensor in tensors if tensor is not None]
 

@@ -61,7 +61,7 @@ def _lower(node: fx.Node, dying: list[fx.Node]) -> tuple[Any, Any, dict[str, Any
     meta, name = node.meta.get("tensor"), target.overloadpacket.__name__
     if meta is None:  # several results
         return internals.kernel_of(target), args, kwargs
-    spare = [each for each in dying if each.meta.get("owned") and each.meta["tensor"] == meta]
+    spare = [each for each in dying if each.meta.get("temporary") and each.meta["tensor"] == meta]
     if name in _BINDINGS:
         if name in ("add", "sub", "mul", "div") and _is_wide_with_number(args, meta):
             # A number would be wrapped and cast on every call.

@@ -55,8 +55,8 @@ def _push_factor(node: fx.Node) -> None:
         return
     source: Any = node.args[0]
     if math.isclose(factor, 1, rel_tol=1e-15) and source.meta["tensor"] == node.meta["tensor"]:
-        if source.meta["owned"] and len(source.users) == 1:
-            source.meta["owned"] = node.meta["owned"]
+        if source.meta["temporary"] and len(source.users) == 1:
+            source.meta["temporary"] = node.meta["temporary"]
             node.replace_all_uses_with(source)
         return
     link = node

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from gradswap._arguments.arrays import ConversionWatch
-from gradswap._protocol.call import Gradients
+from gradswap._protocol.flat_call import Gradients
 from gradswap._runtime import internals
 
 aten = torch.ops.aten
@@ -38,7 +38,7 @@ def trace(
 ) -> tuple[Gradients, fx.Graph | None]:
     """The function's result, and its graph unless that could be wrong for other values.
 
-    Each node's `meta` has its "tensor" (a Meta), and "owned" if no other tensor sees its memory.
+    Each node's `meta` has its "tensor" (a Meta), and "temporary" if no other tensor sees its memory.
     """
     inputs = [separate(tensor) for tensor in inputs]
     recorder = _Recorder(inputs)
@@ -67,9 +67,9 @@ class _Recorder(internals.DispatchMode):
         super().__init__()
         self.graph, self.sound = fx.Graph(), True
         self._nodes: dict[Any, fx.Node] = {}
-        self._owners: dict[Any, fx.Node] = {}  # by storage, which this keeps alive and so unique
+        self._makers: dict[Any, fx.Node] = {}  # by storage, which this keeps alive and so unique
         for index, tensor in enumerate(inputs):
-            self._note(tensor, self.graph.placeholder(f"input{index}"), owned=False)
+            self._note(tensor, self.graph.placeholder(f"input{index}"), temporary=False)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -93,8 +93,8 @@ class _Recorder(internals.DispatchMode):
             node = self.graph.call_function(func, node_args, dict(node_kwargs))
             if internals.schema_of(func).is_mutable:
                 # A write is safe to repeat only into a temporary that has no views.
-                self.sound = result is args[0] and node_args[0].meta["owned"]
-                del self._owners[result.untyped_storage()]
+                self.sound = result is args[0] and node_args[0].meta["temporary"]
+                del self._makers[result.untyped_storage()]
             if isinstance(result, Tensor):
                 self._note(result, node)
             for index, each in enumerate(() if isinstance(result, Tensor) else results):
@@ -110,12 +110,12 @@ class _Recorder(internals.DispatchMode):
         self.sound = node is not None
         return node
 
-    def _note(self, tensor: Tensor, node: fx.Node, owned: bool = True) -> None:
-        owner = self._owners.setdefault(tensor.untyped_storage(), node)
-        if owner is not node and self._nodes.get(_identity(tensor)):
+    def _note(self, tensor: Tensor, node: fx.Node, temporary: bool = True) -> None:
+        maker = self._makers.setdefault(tensor.untyped_storage(), node)
+        if maker is not node and self._nodes.get(_identity(tensor)):
             return  # a view that changes nothing
         node.meta["tensor"] = meta_of(tensor)
-        owner.meta["owned"] = node.meta["owned"] = owned and owner is node
+        maker.meta["temporary"] = node.meta["temporary"] = temporary and maker is node
         self._nodes[_identity(tensor)] = node
 
 

@@ -1,141 +1,235 @@
-"""One call of a decorated function, and what a rule can make of it."""
+"""A call as a rule sees it."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+import hashlib
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import closing
+from functools import cached_property, partial
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from gradswap._arguments.outputs import SINGLE, Layout
-from gradswap._arguments.parameters import Parameters
-from gradswap._arguments.plan import Plan, RuleSpec, Share
-from gradswap._arguments.schemas import Builtin
+from gradswap._arguments.arrays import to_array
+from gradswap._arguments.outputs import rebuild
+from gradswap._arguments.parameters import Selection
+from gradswap._arguments.plan import RulePlan, values_from
+from gradswap._arguments.planner import select
+from gradswap._arguments.tree import align, flatten, unflatten
 from gradswap._errors import GradSwapError
-from gradswap._protocol.exact import Exact
-
-Gradients = Sequence[Tensor | None]
-
-# (saved tensors, upstream gradients, which inputs this pass asks for) -> the inputs' gradients
-Pull = Callable[[Sequence[Tensor], Gradients, Sequence[bool]], Gradients]
-
-# A floating output's index, and a tensor whose graph takes that output's gradient.
-Carrier = tuple[int, Tensor]
+from gradswap._names import listing, public
+from gradswap._protocol.flat_call import FlatCall
+from gradswap._protocol.layer import signature_of, with_self
+from gradswap._runtime.workers import run_all
 
 
-# What the generated Function needs for backward: its inputs, the tensors to save, and a pull that
-# holds none of them.
-Link = tuple[Sequence[Tensor], Sequence[Tensor], Pull]
+class BaseCall:
+    """What a rule's methods get: the arguments as they were, the result, and the exact function.
+
+    A *path* spells a tensor inside an argument or the result, such as `pair["x"]` or `output[0]`;
+    that of a plain tensor argument is its name.
+    """
+
+    __slots__ = ("_flat", "_function", "_part")
+
+    def __init__(self, flat: FlatCall, part: RulePlan, function: Any) -> None:
+        self._flat, self._part, self._function = flat, part, function
+
+    def _hand_over(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        return leaves
+
+    @property
+    def title(self) -> str:
+        """Names the function and the rule, to open a message."""
+        return self._part.title
+
+    @property
+    def names(self) -> list[str]:
+        """The arguments that this rule serves, in order."""
+        return [self._flat.plan.names[value] for value in self._part.served_values]
+
+    @property
+    def served(self) -> dict[str, Tensor]:
+        """By path, the floating tensors in those arguments."""
+        return self._by_path(self._part.served)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """By path, every tensor that the rule reads. They are never arrays, and must not be changed."""
+        return self._by_path(self._part.tensors)
+
+    def _by_path(self, leaves: tuple[int, ...]) -> dict[str, Tensor]:
+        flat, found = self._flat, {}  # a loop is quicker than a comprehension
+        for leaf in leaves:
+            found[flat.plan.paths[leaf]] = flat.leaves[leaf]
+        return found
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        """The same for the floating tensors in the result."""
+        layout = self._flat.layout
+        return dict(zip(layout.paths(), self._flat.outputs, strict=True))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """By name, with the defaults."""
+        plan, defaults = self._flat.plan, self._flat.exact.defaults
+        given = zip(plan.names, values_from(plan, self._hand_over(self._flat.leaves)), strict=True)
+        return dict(given) | {name: defaults[index] for name, index in plan.default_names}
+
+    @property
+    def output(self) -> Any:
+        """The exact result."""
+        tree, results = self._flat.layout.tree, self._hand_over(self._flat.results)
+        return results[0] if tree is None else unflatten(tree, iter(results))
+
+    def like_output(self, floating: Sequence[Any]) -> Any:
+        """The result's structure, with these at its floating tensors and None elsewhere."""
+        return rebuild(self._flat.layout, [None] * len(self._flat.results), floating)
+
+    def apply(self, /, *leading: Any, **extras: Any) -> Any:
+        """Run the traits' `function` on the arguments that it takes, with its variables as at the call."""
+        part = self._part
+        if part.in_order and not leading and not extras:
+            return self._function(*self._hand_over(self._flat.leaves))
+        after_self = self._flat.exact.spec.rules[part.rule].after_self
+        return self._apply(self._function, part.selection, after_self, leading, extras)
+
+    def apply_other(self, function: Callable[..., Any], /, *leading: Any) -> Any:
+        """The same for a further function, which runs as it is now."""
+        exact = self._flat.exact
+        function = with_self(function, exact)
+        rule = exact.spec.rules[self._part.rule]._replace(
+            **signature_of(function, len(leading), ())
+        )
+        selection = select(exact.spec, self._flat.plan.signature, rule)
+        return self._apply(function, selection, rule.after_self, leading, {})
+
+    def _apply(
+        self, function: Any, selection: Selection, after_self: bool, leading: Any, extras: Any
+    ) -> Any:
+        flat = self._flat
+        values = [*values_from(flat.plan, self._hand_over(flat.leaves)), *flat.exact.defaults]
+        args = [values[source] for source in selection.positional]
+        keywords = {name: values[source] for name, source in selection.keywords}
+        keywords.update(extras)
+        return function(*args[:after_self], *leading, *args[after_self:], **keywords)
 
 
-class Call:
-    """The leaves of a call's arguments and, once the exact function has run, of its result."""
+@public("gradswap")
+class Call(BaseCall):
+    """The call for `vjp`, `jvp`, `hvp` and `observe`, which can also run the exact function."""
 
-    __slots__ = (
-        "exact",
-        "layout",
-        "leaves",
-        "outputs",
-        "plan",
-        "repeats",
-        "results",
-        "saves_outputs",
-    )
+    variables: list[str]  # paths of the served tensors that any pass may ask for
 
-    results: list[Any]
-    layout: Layout
-    outputs: list[Tensor]  # the floating results
-    # A pull that can serve later calls too, and a test of their leaves for whether it does.
-    repeats: tuple[Pull, Callable[[Sequence[Any]], bool] | None] | None
+    def __init__(
+        self,
+        flat: FlatCall,
+        part: RulePlan,
+        function: Any,
+        exact: Any,
+        copies: bool,
+        caches: dict[bytes, dict[Any, Any]],
+    ) -> None:
+        super().__init__(flat, part, function)
+        self._exact, self._copies, self._caches = exact, copies, caches
 
-    def __init__(self, exact: Exact, plan: Plan, leaves: Sequence[Any]) -> None:
-        self.exact, self.plan, self.leaves = exact, plan, leaves
-        self.saves_outputs, self.repeats = False, None
+    def _hand_over(self, leaves: Sequence[Any]) -> Sequence[Any]:
+        """Private copies, since the originals are shared with the rest of the graph."""
+        if not self._copies:
+            return leaves
+        return [self.hand_over(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
-    def finish(self, results: list[Any], layout: Layout) -> None:
-        self.results, self.layout = results, layout
-        self.outputs = [results[at] for at in layout.floating] if layout.tree else results
+    def hand_over(self, tensor: Tensor) -> Any:
+        """A copy in the form that the exact function takes."""
+        return to_array(tensor, "a tensor", self.title) if self.numpy else tensor.clone()
 
+    @property
+    def numpy(self) -> bool:
+        """Whether the exact function gets arrays."""
+        return self._flat.exact.numpy
 
-class Rule:
-    """A source of gradients for some of a call's tensors."""
+    @property
+    def batching(self) -> dict[str, str]:
+        """By path, what `batching` declares of each tensor that it speaks of."""
+        plan, mode = self._flat.plan, self._flat.exact.batching
+        return {plan.paths[leaf]: mode for leaf in plan.batched} if mode else {}
 
-    name: str
-    owns = "all"  # see RuleSpec
-    reads = "all"
-    parameters: Parameters = ()
-    builtin = Builtin()
+    @property
+    def executor(self) -> Executor | None:
+        return self._flat.exact.executor
 
-    def spec(self, wrt: tuple[str | int, ...] | None) -> RuleSpec:
-        return RuleSpec(self.name, self.owns, self.reads, self.parameters, self.builtin, wrt)
+    @cached_property
+    def cache(self) -> dict[Any, Any]:
+        """For what all passes over this call can share, such as the rows of a Jacobian."""
+        digest = hashlib.blake2b()  # under vmap, one call stands for many
+        for tensor in self.tensors.values():
+            array = to_array(tensor.to_dense(), "a tensor", self.title)
+            digest.update(repr(array.shape).encode() + array.tobytes())
+        return self._caches.setdefault(digest.digest(), {})
 
-    def bound_to(self, owner: Any) -> Self:
-        """The rule for an exact function that is a bound method of `owner`, or `owner` itself."""
-        return self
+    def exact(self, /, **changed: Any) -> Any:
+        """Run the exact function again, with some arguments replaced, by name or path."""
+        results: list[Any] = []
+        tree = flatten(self._bound(changed)(), results)
+        for at, like in zip(self._flat.layout.floating, self._flat.outputs, strict=True):
+            if self.numpy:
+                results[at] = np.asarray(results[at]) * 1.0
+            elif not (isinstance(results[at], Tensor) and results[at].dtype.is_floating_point):
+                dtype = getattr(results[at], "dtype", None)
+                keeps = isinstance(dtype, torch.dtype) and dtype.is_complex
+                results[at] = torch.as_tensor(results[at], dtype=dtype if keeps else like.dtype)
+        return unflatten(tree, iter(results))
 
-    def carriers(self, call: Call, share: Share) -> list[Carrier]:
-        """The gradient as a graph of torch operations, which every transform can see through."""
-        raise NotImplementedError
+    def exact_each(
+        self, changes: Iterable[Mapping[str, Any]], size: int
+    ) -> Generator[list[np.ndarray], None, None]:
+        """For each change, the floating outputs as arrays. The calls run on the executor.
 
-    def link(self, call: Call, share: Share) -> Link | None:
-        """The gradient for plain autograd; None if nothing needs one."""
-        raise NotImplementedError
+        `size` is about the number of elements that one call takes and returns.
+        """
+        layout = self._flat.layout
+        with closing(run_all(map(self._bound, changes), self.executor, size)) as results:
+            for result in results:
+                if layout.tree is None:
+                    yield [self._as_array(result)]
+                else:
+                    found = align(layout.tree, result, "output", self.title)
+                    yield [self._as_array(found[at]) for at in layout.floating]
 
+    def _as_array(self, output: Any) -> np.ndarray:
+        """A copy, since the function may return one buffer every time."""
+        if type(output) is not np.ndarray and isinstance(output, Tensor):
+            return to_array(output, "an output", self.title)
+        return np.array(output)
 
-def unchanged(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
-    """The pull of one output to one input."""
-    return upstream
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {path: leaf for leaf, path in enumerate(self._flat.plan.paths)}
 
-
-def link_to(carriers: list[Carrier]) -> Link | None:
-    """Hand each output's gradient to its carriers."""
-    indices = [index for index, tensor in carriers if tensor.requires_grad]
-    if not indices:
-        return None
-    inputs = [tensor for _, tensor in carriers if tensor.requires_grad]
-    return inputs, (), lambda saved, upstream, wanted: [upstream[index] for index in indices]
-
-
-def merge(links: list[Link | None]) -> Link | None:
-    present = list(filter(None, links))
-    if len(present) < 2:
-        return present[0] if present else None
-    parts, inputs, saved = [], list[Tensor](), list[Tensor]()
-    for more_inputs, more_saved, part in present:
-        asked = slice(len(inputs), len(inputs) + len(more_inputs))
-        parts.append((part, asked, slice(len(saved), len(saved) + len(more_saved))))
-        inputs += more_inputs
-        saved += more_saved
-
-    def pull(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
-        gradients: list[Tensor | None] = [None] * len(wanted)
-        for part, asked, kept in parts:
-            if any(wanted[asked]):
-                gradients[asked] = part(saved[kept], upstream, wanted[asked])
-        return gradients
-
-    return inputs, saved, pull
-
-
-def link_directly(call: Call, carrier: Any) -> Link | None:
-    """The link for the common case, in which one tensor like the one output takes its gradient."""
-    output = call.outputs[0]
-    fits = call.layout is SINGLE and isinstance(carrier, Tensor) and carrier.dtype is output.dtype
-    return (
-        ((carrier,), (), unchanged)
-        if fits and carrier.requires_grad and carrier.shape == output.shape
-        else None
-    )
-
-
-def changed_in_place(name: str) -> GradSwapError:
-    return GradSwapError(
-        f"An input of `{name}` was changed in place after the call, and backward needs its old "
-        "value. Change it out of place (`v = v - spike(v)`), pass a clone, or give an "
-        "approximation defer=False, which keeps its own copy."
-    )
-
-
-def wrote_into_argument(name: str) -> GradSwapError:
-    return GradSwapError(
-        f"`{name}` wrote into an argument that its gradient is computed from. "
-        "Let it work on a clone, or out of place."
-    )
+    def _bound(self, changed: Mapping[str, Any]) -> Callable[[], Any]:
+        """The exact call, on copies that it may write into."""
+        flat, places = self._flat, self._places
+        leaves, whole = [*flat.leaves], {}
+        for key, value in changed.items():
+            if key in places:
+                leaves[places[key]] = value
+            else:
+                whole[key] = value
+        for at, leaf in enumerate(leaves):
+            if isinstance(leaf, np.ndarray):
+                leaves[at] = leaf.copy()
+            elif isinstance(leaf, Tensor):
+                leaves[at] = self.hand_over(leaf)
+        values = values_from(flat.plan, leaves)
+        if not whole:
+            return flat.exact.bind(self._exact, flat.plan, values)
+        names = flat.plan.names
+        if unknown := whole.keys() - {*names, *dict(flat.plan.default_names)}:
+            raise GradSwapError(
+                f"{self.title}: call.exact got {listing(unknown)}, but the arguments are "
+                f"{listing(names)}. Use those names."
+            )
+        values = [whole.pop(name, value) for name, value in zip(names, values, strict=True)]
+        return partial(flat.exact.bind(self._exact, flat.plan, values), **whole)

@@ -9,26 +9,40 @@ import numpy as np
 from torch import Tensor
 
 from gradswap._arguments.arrays import is_numpy_callable, suggest_numpy, to_array
-from gradswap._arguments.parameters import call_with, read_signature
-from gradswap._arguments.plan import Plan, Sealed, values_from
-from gradswap._errors import GradSwapError, name_of
+from gradswap._arguments.outputs import has_tensor
+from gradswap._arguments.parameters import KEYWORD_ONLY, POSITIONAL, call_with, read_signature
+from gradswap._arguments.plan import Plan, Spec, values_from
+from gradswap._errors import GradSwapError
+from gradswap._names import name_of
 from gradswap._state.reach import Reach
 
 Batching = str | dict[str, str] | None
 
 
 class Exact:
-    sealed: Sealed  # its spec, with the rules; set by the swap
+    spec: Spec  # it describes the rules too, so the swap sets it
 
     def __init__(
-        self, function: Any, numpy: bool | None, batching: Batching, executor: Executor | None
+        self,
+        function: Any,
+        method: bool,
+        numpy: bool | None,
+        batching: Batching,
+        executor: Executor | None,
     ) -> None:
-        self.function = function
-        self.owner = getattr(
-            function, "__self__", function
-        )  # the object whose attributes it may read
+        self.function, self.method = function, method
+        self.options: dict[str, Any] = {"numpy": numpy, "batching": batching, "executor": executor}
+        self.instance = getattr(function, "__self__", function)  # what a rule may ask for as `self`
         self.name = name_of(function)
         self.parameters, self.defaults = read_signature(function)
+        # A default that holds a tensor is an argument like any other: its name, position and value.
+        self.tensor_defaults = [
+            (name, index if kind == POSITIONAL else None, default)
+            for index, ((name, kind, _), default) in enumerate(
+                zip(self.parameters or (), self.defaults, strict=True)
+            )
+            if kind in (POSITIONAL, KEYWORD_ONLY) and has_tensor(default)
+        ]
         self.is_numpys = is_numpy_callable(function)
         self.numpy = self.is_numpys if numpy is None else numpy
         self.executor = executor
@@ -61,9 +75,11 @@ class Exact:
             )
         return handed
 
-    def bind(self, function: Any, plan: Plan, handed: Sequence[Any]) -> Callable[[], Any]:
+    def bind(self, function: Any, plan: Plan, values: Sequence[Any]) -> Callable[[], Any]:
         """A call to make later, which a worker can run without gradswap."""
-        return call_with(partial, plan.selection, values_from(plan, handed), function)
+        if not plan.signature[0]:
+            return partial(function, *values)
+        return call_with(partial, plan.selection, values, function)
 
     def call(self, plan: Plan, leaves: Sequence[Any], values: Sequence[Any] | None = None) -> Any:
         """`values` are the arguments that the leaves came from, to pass on untouched where possible."""

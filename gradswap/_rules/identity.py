@@ -1,46 +1,49 @@
 """The straight-through rule."""
 
+from typing import Any
+
 from torch import Tensor
 
-from gradswap._arguments.outputs import cast_like, check_shape, is_live, require_tensor_argument
-from gradswap._arguments.plan import Share
+from gradswap._arguments.outputs import is_live, same_shape
 from gradswap._errors import GradSwapError
-from gradswap._protocol.call import Call, Carrier, Link, Rule, link_directly, link_to, unchanged
+from gradswap._protocol.call import BaseCall
+from gradswap._protocol.rule import Rule
 
 
 class Identity(Rule):
     """The upstream gradient goes unchanged to the first floating argument, or to those in `wrt`."""
 
-    name = "identity"
-    owns = "first"
-    reads = "none"
+    __module__ = "gradswap"
 
-    def carriers(self, call: Call, share: Share) -> list[Carrier]:
-        require_tensor_argument(call.plan, call.leaves, share.title)
+    def traits(self) -> Rule.Traits:
+        return Rule.Traits(
+            name="identity",
+            first_only=True,
+            reads_arguments=False,
+            reads_output=False,
+            reruns=False,
+        )
+
+    def stand_in(self, call: BaseCall) -> Any:
+        tensors = [*call.served.values()]
+        if len(tensors) == 1 and type(call.output) is Tensor:
+            return tensors[0]
         count = len(call.outputs)
-        carriers = []
-        for position, leaf in enumerate(share.owned):
-            tensor: Tensor = call.leaves[leaf]
-            if is_live(tensor):
-                if count not in (1, len(share.owned)):
-                    raise GradSwapError(
-                        f"{share.title}: {count} floating outputs cannot pass their gradients to "
-                        f"{len(share.owned)} input(s) unchanged. Say which goes where with an "
-                        "approximation, such as `lambda x: (x, None)`."
-                    )
-                index = position % count
-                check_shape(tensor, call.outputs[index].shape, call.layout, index, share.title)
-                carriers.append((index, cast_like(tensor, call.outputs[index])))
-        return carriers
-
-    def link(self, call: Call, share: Share) -> Link | None:
-        if len(share.owned) == 1 and (link := link_directly(call, call.leaves[share.owned[0]])):
-            call.repeats = unchanged, None
-            return link
-        return link_to(self.carriers(call, share))
+        if count == len(tensors):
+            return call.like_output(tensors)
+        if count > 1:
+            raise GradSwapError(
+                f"{call.title}: {count} floating outputs cannot pass their gradients to "
+                f"{len(tensors)} input(s) unchanged. Say which goes where with an "
+                "approximation, such as `lambda x: (x, None)`."
+            )
+        # A sum passes its gradient to each term. A term of another shape goes alone, to be refused.
+        (output,), live = call.outputs.values(), [each for each in tensors if is_live(each)]
+        misfits = [each for each in live if not same_shape(each.shape, output.shape)]
+        return call.like_output([misfits[0] if misfits else sum(live[1:], live[0])])
 
     def __reduce__(self) -> str:
-        return self.name
+        return "identity"
 
     def __repr__(self) -> str:
         return "gradswap.identity"

@@ -1,4 +1,4 @@
-"""Every private torch name that gradswap uses. tests/test_private_names.py pins their meaning."""
+"""Every private torch name that gradswap uses. A test pins the meaning of each."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -21,6 +21,7 @@ is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 without_functorch: Callable[[], AbstractContextManager[None]] = _C._DisableFuncTorch
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+count_function_modes: Callable[[], int] = _C._len_torch_function_stack
 jit_tracing: Callable[[], object] = _C._get_tracing_state
 without_dispatch_modes = _python_dispatch._disable_current_modes
 
@@ -43,17 +44,21 @@ def trace_time(function: F) -> F:
     return function
 
 
-def hide_from_torchscript(function: F) -> F:
-    """Newer versions have no TorchScript to hide from."""
-    return torch.jit.ignore(function) if hasattr(torch.jit, "script") else function
-
-
 def by_id(address: int) -> Any:
     """The object behind an `id()` that traced code took, at trace time.
 
-    Taking the id makes Dynamo guard on that very object, and torch 2.9 has no other way to hand one over.
+    Dynamo then guards on that very object, which keeps it alive here. torch 2.9 has no other way
+    to hand an object to a `trace_time` function.
     """
     return ctypes.cast(address, ctypes.py_object).value
+
+
+DYNAMO_ATTRIBUTE = "_torchdynamo"  # how the attributes begin that Dynamo leaves on a function
+
+
+def hide_from_torchscript(function: F) -> F:
+    """Newer versions have no TorchScript to hide from."""
+    return torch.jit.ignore(function) if hasattr(torch.jit, "script") else function
 
 
 def dynamo_watches() -> bool:
@@ -80,6 +85,17 @@ def exporting() -> bool:
 def functionalizing() -> bool:
     levels = _functorch.get_interpreter_stack() or ()
     return any(level.key() == _functorch.TransformType.Functionalize for level in levels)
+
+
+def forward_levels() -> int:
+    """How many of torch.func's forward-mode transforms surround this call."""
+    levels = _functorch.get_interpreter_stack() or ()
+    return sum(level.key() == _functorch.TransformType.Jvp for level in levels)
+
+
+def autograd_is_on() -> bool:
+    """False in inference mode and inside a custom operator, where enable_grad records nothing."""
+    return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)
 
 
 def fx_tracing() -> bool:
@@ -112,6 +128,7 @@ def backward_is_watched() -> bool:
     return bool(
         count_dispatch_modes()
         or any_autocast()
+        or count_function_modes()
         or torch.is_inference_mode_enabled()
         or functorch_active()
         or forward_ad._current_level >= 0
@@ -126,6 +143,20 @@ def unwrap(tensor: Tensor) -> tuple[Tensor, bool]:
         batched = batched or _functorch.is_batchedtensor(tensor)
         tensor = _functorch.get_unwrapped(tensor)
     return tensor, batched
+
+
+def primal(tensor: Tensor) -> Tensor:
+    """The tensor without its forward-mode tangent. `unpack_dual` does not work under vmap."""
+    if not _functorch.is_batchedtensor(tensor):
+        return forward_ad.unpack_dual(tensor).primal
+    level = _functorch.maybe_get_level(tensor)
+    inner, dim = _functorch._unwrap_batched(tensor, level)
+    return _functorch._add_batch_dim(primal(inner), dim, level)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Under vmap, or the older one that `is_grads_batched` uses."""
+    return is_legacy_batched(tensor) or unwrap(tensor)[1]
 
 
 def needs_gradient(tensor: Tensor) -> bool:
@@ -191,6 +222,11 @@ def is_requested(node: Any) -> bool:
         return True
 
 
+def requested(ctx: Any) -> tuple[bool, ...]:
+    """For each tensor input of a Function, whether this backward pass asks for its gradient."""
+    return tuple([node is not None and is_requested(node) for node, _ in ctx.next_functions])
+
+
 def lean_apply(function: Any) -> Callable[..., Any]:
     """A Function's `apply`, with torch's Python layers cut from both directions."""
     function._backward_cls.apply = function.backward
@@ -207,6 +243,11 @@ def example_value(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
+def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
+    """Where a module keeps its own parameters. Any tensor may be put there for a while."""
+    return module._parameters
+
+
 def schema_of(operator: Any) -> Any:
     return operator._schema
 
@@ -214,6 +255,13 @@ def schema_of(operator: Any) -> Any:
 def kernel_of(operator: Any) -> Callable[..., Any]:
     """An ATen overload without its Python frame."""
     return operator._op
+
+
+def give_effects(operator: Any) -> None:
+    """Tell compilers to run an operator once, in order, even if its result is not used."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
 
 
 def inductor_compile(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:

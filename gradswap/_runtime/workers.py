@@ -7,7 +7,7 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any
 
-from gradswap._runtime import context as _autocast
+from gradswap._runtime.context import PLAIN, Context
 
 # Calls in flight: enough to fill a cluster, unless their arguments would fill the memory.
 _MAX_PENDING = 1024
@@ -23,13 +23,11 @@ def run_all(
             yield call()
         return
     window = min(_MAX_PENDING, max(16, _MAX_PENDING_ELEMENTS // max(size, 1)))
-    autocast = _autocast.current()
+    context = Context.current()
     pending: deque[Future[Any]] = deque()
     try:
         for call in calls:
-            pending.append(
-                executor.submit(_Parcel(partial(_under, autocast, call) if autocast else call))
-            )
+            pending.append(executor.submit(_Parcel(call, context)))
             if len(pending) >= window or pending[0].done():
                 yield pending[0].result()
                 pending.popleft()
@@ -41,23 +39,21 @@ def run_all(
             future.cancel()
 
 
-def _under(autocast: _autocast.State, call: Callable[[], Any]) -> Any:
-    with _autocast.restored(autocast):
-        return call()
-
-
 class _Parcel:
     """A call that reaches another process even if it is a lambda, or its name was taken by a decorator."""
 
-    def __init__(self, call: Callable[[], Any]) -> None:
-        self.call = call
+    def __init__(self, call: Callable[[], Any], context: Context) -> None:
+        self.call, self.context = call, context
         # Dask merges tasks that pickle alike, which is wrong for a random function.
         self.nonce = uuid.uuid4().bytes
 
     def __call__(self) -> Any:
-        return self.call()
+        return self.context.run(self.call)
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
 
-        return cloudpickle.loads, (cloudpickle.dumps(self.call) + self.nonce,)
+        # Context variables do not pickle. With no other setting, the worker needs no gradswap.
+        context = self.context._replace(variables=None)
+        call = self.call if context == PLAIN else partial(context.run, self.call)
+        return cloudpickle.loads, (cloudpickle.dumps(call) + self.nonce,)

@@ -1,34 +1,112 @@
-"""The test for a self-contained approximation: one that gives the same gradient whenever it runs.
+"""A self-contained function, split into code and constants: it does the same whenever it runs.
 
-The test is conservative. Whatever fails it is recorded at the call, which is always right.
+The test is conservative. An approximation that fails it is recorded at the call, which is always right.
 """
 
-import builtins
 import re
 from collections.abc import Callable
 from functools import partial
-from types import CellType, FunctionType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
-from gradswap._errors import name_of
-from gradswap._state import pure_names as _pure_names
-from gradswap._state.code import UNBOUND, cells, contents, free_values, scan, with_values
-
-_SCALARS = frozenset(
-    [bool, int, float, complex, str, bytes, type(None), type(...), range, torch.dtype, torch.device]
-)
-_MAX_HELPER_DEPTH = 8
+from gradswap._arguments.tree import is_immutable
+from gradswap._names import name_of
+from gradswap._state import pure_names
+from gradswap._state.code import UNBOUND, scan
+from gradswap._state.reach import Reach
+from gradswap._state.restore import Restored
 
 
-def is_immutable(value: Any) -> bool:
-    if type(value) in _SCALARS:
+class _Stateful(Exception):
+    """Carries the reason why a function is not self-contained."""
+
+
+class Capture(Reach):
+    """A walk that stops at the first sign of state, which `reason` then names.
+
+    `family` identifies the code, and `key` the code together with its constants.
+    """
+
+    def __init__(self, function: Any) -> None:
+        self.family = self.key = self.reason = ""
+        self._order: dict[int, int] = {}
+        try:
+            super().__init__(function)
+        except _Stateful as stateful:
+            self.reason = str(stateful)
+        self._guards = [(slot.read, slot.value) for slot in self.slots]
+        self._first_key = self.key
+        self._copy: Any = None
+
+    def is_current(self) -> bool:
+        for read, value in self._guards:  # noqa: SIM110 (a generator is slower)
+            if read() is not value:
+                return False
         return True
-    if type(value) in (tuple, torch.Size):  # a subclass could have methods that read anything
-        return all([is_immutable(item) for item in value])
-    return isinstance(value, np.number | np.bool_)
+
+    def updated(self) -> "Capture":
+        """The function as it is now. A float on a schedule costs no new walk."""
+        slots, key = self.slots.copy(), self._first_key
+        for at, slot in enumerate(slots):
+            if type(now := slot.read()) is float and type(slot.value) is float:
+                slots[at], key = slot._replace(value=now), f"{key}{now!r};"
+            elif now is not slot.value:
+                return Capture(self.root)
+        twin = object.__new__(Capture)
+        vars(twin).update(vars(self), slots=slots, key=key, _copy=None)
+        twin._guards = [(slot.read, slot.value) for slot in slots]
+        return twin
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        """A copy that keeps these constants."""
+        self._copy = self._copy or Restored(self, always=True).function
+        return self._copy
+
+    def visit(self, value: Any, path: str, direct: bool) -> None:
+        if is_immutable(value) or value is torch.Tensor:
+            self.key += f"{fingerprint(value)};"
+        elif type(value) is ModuleType and value.__name__ in pure_names.MODULES:
+            self.key += f"{value.__name__};"
+        elif value is UNBOUND and path in pure_names.BUILTINS:
+            self.key += "builtin;"
+        elif library := _library_of(value):
+            # torch.special.erf calls itself special_erf.
+            if re.sub("^(special|linalg|fft)_", "", name_of(value)) not in pure_names.ATTRIBUTES:
+                raise _Stateful(f"uses `{name_of(value)}`, which is not known to be pure")
+            self._identify(f"{library}.{name_of(value)};")
+        elif type(value) is FunctionType or type(value).__call__ is partial.__call__:
+            self.key += f"function{self._order.setdefault(id(value), len(self._order))};"
+            if isinstance(value, partial):
+                if value.keywords.get("inplace") or "out" in value.keywords:
+                    raise _Stateful("writes in place")
+                self.key += f"{len(value.args)}{list(value.keywords)};"
+            super().visit(value, path, True)
+        else:
+            is_root = value is self.root
+            raise _Stateful(f"is a {type(value).__name__} object" if is_root else f"reads `{path}`")
+
+    def visit_function(self, function: FunctionType, direct: bool) -> None:
+        code = scan(function.__code__)
+        self._identify(f"code{code.serial};")
+        if code.has_side_effects:
+            raise _Stateful("has side effects")
+        if vars(function):
+            raise _Stateful(f"uses `{function.__name__}`, a function with attributes")
+        if code.writes_in_place:
+            raise _Stateful("may write in place")
+        super().visit_function(function, direct)
+        unknown = [name for name in code.attributes if name not in pure_names.ATTRIBUTES]
+        if unknown or function not in self.functions:
+            name = f".{unknown[0]}" if unknown else function.__name__
+            raise _Stateful(f"uses `{name}`, which is not known to be pure")
+
+    def _identify(self, code: str) -> None:
+        self.family += code
+        self.key += code
 
 
 def fingerprint(value: Any) -> str:
@@ -37,111 +115,6 @@ def fingerprint(value: Any) -> str:
         return f"{type(value).__name__}({','.join([fingerprint(item) for item in value])})"
     # NumPy's repr follows print options, and may drop digits.
     return f"{type(value)}{value.item()!r}" if isinstance(value, np.generic) else repr(value)
-
-
-class _Stateful(Exception):
-    """Carries the reason why a function is not self-contained."""
-
-
-class Pin:
-    """An approximation with its free values fixed as they are now.
-
-    `function` is None if it is not self-contained, and `reason` then says why. `family` names
-    its code, and `key` its code together with its constants.
-    """
-
-    __slots__ = ("_cells", "_fields", "_names", "family", "function", "key", "reason")
-
-    def __init__(self, function: Any) -> None:
-        self._cells: list[tuple[CellType, Any]] = []
-        self._names: list[tuple[dict[str, Any], str, Any]] = []
-        self._fields: list[tuple[FunctionType, Any, Any]] = []
-        self.function: Callable[..., Any] | None = None
-        self.family = self.key = self.reason = ""
-        try:
-            self.function = self._pin(function, None, 0)
-        except _Stateful as stateful:
-            self.reason = str(stateful)
-
-    def is_current(self) -> bool:
-        for space, name, value in self._names:
-            if space.get(name, UNBOUND) is not value:
-                return False
-        for cell, value in self._cells:
-            if contents(cell) is not value:
-                return False
-        for function, code, defaults in self._fields:
-            if function.__code__ is not code or function.__defaults__ is not defaults:
-                return False
-        return True
-
-    def _pin(self, value: Any, name: str | None, depth: int) -> Any:
-        if type(value) is ModuleType and value.__name__ in _pure_names.MODULES:
-            self.key += f"{value.__name__};"
-        elif is_immutable(value) or value is torch.Tensor:
-            self.key += f"{fingerprint(value)};"
-        elif type(value) is partial:
-            if value.keywords.get("inplace") or "out" in value.keywords:
-                raise _Stateful("writes in place")
-            function = self._pin(value.func, name, depth)
-            self.key += f"partial{len(value.args)}{list(value.keywords)};"
-            self._names += [(value.keywords, *item) for item in value.keywords.items()]
-            args = [self._pin(item, "a partial's argument", depth) for item in value.args]
-            keywords = {key: self._pin(item, key, depth) for key, item in value.keywords.items()}
-            return partial(function, *args, **keywords)
-        elif _library_of(value):
-            # torch.special.erf calls itself special_erf.
-            if re.sub("^(special|linalg|fft)_", "", name_of(value)) not in _pure_names.ATTRIBUTES:
-                raise _Stateful(f"uses `{name_of(value)}`, which is not known to be pure")
-            self._identify(f"{_library_of(value)}.{name_of(value)};")
-        elif type(value) is FunctionType and depth < _MAX_HELPER_DEPTH:
-            return self._pin_function(value, depth + 1)
-        else:
-            raise _Stateful(f"reads `{name}`" if name else f"is a {type(value).__name__} object")
-        return value
-
-    def _pin_function(self, function: FunctionType, depth: int) -> FunctionType:
-        code = scan(function.__code__)
-        self._identify(f"code{code.serial};")
-        if code.has_side_effects:
-            raise _Stateful("has side effects")
-        if vars(function):
-            raise _Stateful(f"uses `{function.__name__}`, a function with attributes")
-        values = free_values(function)
-        if code.writes_in_place:
-            raise _Stateful("may write in place")
-
-        space, own = function.__globals__, cells(function)
-        self._fields.append((function, function.__code__, function.__defaults__))
-        pinned = {}
-        for name, value in values.items():
-            if name in own:
-                self._cells.append((own[name], value))
-            else:
-                self._names.append((space, name, value))
-            if value is UNBOUND and name in _pure_names.BUILTINS:
-                self.key += "builtin;"
-            else:
-                pinned[name] = self._pin(value, name, depth)
-        for attribute in code.attributes:
-            if attribute not in _pure_names.ATTRIBUTES:
-                raise _Stateful(f"uses `.{attribute}`, which is not known to be pure")
-
-        copy = with_values(function, pinned, {"__builtins__": builtins})
-        if defaults := function.__defaults__:
-            copy.__defaults__ = tuple(
-                [self._pin(each, "a default argument", depth) for each in defaults]
-            )
-        if keywords := function.__kwdefaults__:
-            self._names += [(keywords, *item) for item in keywords.items()]
-            copy.__kwdefaults__ = {
-                name: self._pin(each, name, depth) for name, each in keywords.items()
-            }
-        return copy
-
-    def _identify(self, code: str) -> None:
-        self.family += code
-        self.key += code
 
 
 def _library_of(value: Any) -> str | None:

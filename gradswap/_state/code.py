@@ -2,7 +2,6 @@
 
 import dis
 import itertools
-import re
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
@@ -13,6 +12,7 @@ from gradswap._state.pure_names import MAYBE_IN_PLACE
 UNBOUND = object()
 
 _serials = itertools.count()
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _SIDE_EFFECTS = ("IMPORT_NAME", "LOAD_BUILD_CLASS", "LOAD_SUPER_ATTR", "MATCH_CLASS")
 
@@ -28,7 +28,13 @@ class Code:
 
         self.serial = next(_serials)
         self.globals = tuple(dict.fromkeys(operands("LOAD_GLOBAL", "LOAD_NAME")))
-        self.attributes = tuple(dict.fromkeys(operands("LOAD_ATTR", "LOAD_METHOD")))
+        self.attributes = tuple(dict.fromkeys(operands(*_ATTRIBUTE_LOADS)))
+        # Python 3.12 merged LOAD_METHOD into LOAD_ATTR, and marks it in the text.
+        self.methods = frozenset(
+            each.argval
+            for each in instructions
+            if each.opname == "LOAD_METHOD" or "NULL|self" in each.argrepr
+        )
         self.stored_attributes = frozenset(operands("STORE_ATTR", "DELETE_ATTR"))
         self.stored_variables = frozenset(operands("STORE_GLOBAL", "DELETE_GLOBAL")) | (
             frozenset(operands("STORE_DEREF", "DELETE_DEREF")) & frozenset(code.co_freevars)
@@ -36,19 +42,13 @@ class Code:
         self.has_side_effects = bool(
             self.stored_attributes or self.stored_variables or operands(*_SIDE_EFFECTS)
         )
-        # `self.count.add_(1)`, `total.data`
-        self.updated = frozenset(
-            each.argval
-            for each, following in itertools.pairwise(instructions)
-            if following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            and re.search("[^_]_$|^data$", following.argval)
-        )
         constants = list(_constants(code))
+        self.texts = frozenset(each for each in constants if isinstance(each, str))
         self.writes_in_place = (
             bool(operands(*_ITEM_STORES))
             or any(each.opname == "BINARY_OP" and "=" in each.argrepr for each in instructions)
             or any(name.endswith("_") and not name.endswith("__") for name in self.attributes)
-            or any(isinstance(each, str) and each in ("out", "inplace") for each in constants)
+            or not self.texts.isdisjoint(["out", "inplace"])
             or "inplace" in (*code.co_varnames, *code.co_freevars, *self.globals)
             or (
                 any(each is True for each in constants)
@@ -78,7 +78,8 @@ def _constants(value: Any) -> Iterator[Any]:
 
 
 def cells(function: FunctionType) -> dict[str, CellType]:
-    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    closure = function.__closure__
+    return dict(zip(function.__code__.co_freevars, closure, strict=True)) if closure else {}
 
 
 def contents(cell: CellType) -> Any:
@@ -95,14 +96,10 @@ def free_values(function: FunctionType) -> dict[str, Any]:
     return values | {name: contents(cell) for name, cell in cells(function).items()}
 
 
-def with_values(
-    function: FunctionType, values: dict[str, Any], space: dict[str, Any]
-) -> FunctionType:
-    """A copy of the function, over the globals `space`, in which these variables have these values."""
-    own = cells(function)
+def with_values(function: FunctionType, code: CodeType, values: dict[str, Any]) -> FunctionType:
+    """A copy of the function, with this code, in which these variables have these values."""
+    own, space = cells(function), function.__globals__
     if replaced := {name: value for name, value in values.items() if name not in own}:
         space = space | replaced
     closure = tuple([CellType(values[name]) if name in values else own[name] for name in own])
-    copy = FunctionType(function.__code__, space, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__ and dict(function.__kwdefaults__)
-    return copy
+    return FunctionType(code, space, function.__name__, None, closure)

@@ -1,7 +1,7 @@
 """Stand-ins that let `pickle` and `deepcopy` carry lambdas and local functions.
 
 They are written into the caller's own pickle, so a closure over a model stays tied to that model.
-The loaders' names and arguments are part of the stored format.
+The loaders' names and arguments are a part of the stored format.
 """
 
 import copy
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from gradswap._arguments.tree import leaves_of
 from gradswap._errors import GradSwapError
+from gradswap._names import public
 from gradswap._state.code import UNBOUND, cells, contents, free_values
 
 
@@ -31,7 +32,7 @@ def found_by_name(function: Any) -> Any:
 def portable(value: Any) -> Any:
     """The value, or a stand-in that turns back into it when loaded or copied."""
     if type(value) is partial:
-        return _Recipe(_load_partial, portable(value.func), value.args, value.keywords)
+        return _Recipe(load_partial, portable(value.func), value.args, value.keywords)
     if type(value) is ModuleType:
         return _Recipe(importlib.import_module, value.__name__)
     if type(value) is not FunctionType or (named := found_by_name(value)) is value:
@@ -40,7 +41,7 @@ def portable(value: Any) -> Any:
     while wrapped is not None and wrapped is not value:
         wrapped, depth = getattr(wrapped, "__wrapped__", None), depth + 1
     if wrapped is value:  # a decorator has taken over its name
-        return _Recipe(_load_wrapped, named, depth)
+        return _Recipe(load_wrapped, named, depth)
     return _Anonymous(value)
 
 
@@ -73,7 +74,7 @@ class _Anonymous:
             key: getattr(function, key) for key in ("__name__", "__qualname__", "__kwdefaults__")
         }
         attributes |= {key: portable(value) for key, value in vars(function).items()}
-        return _load_function, (
+        return load_function, (
             sys.version_info[:2],
             marshal.dumps(function.__code__),
             name if importable else ("__main__", _script()) if name == "__main__" else None,
@@ -108,12 +109,12 @@ class _Cell:
     def __reduce__(self) -> tuple[Any, ...]:
         value = contents(self.cell)
         return (
-            _load_cell,
+            load_cell,
             (),
             None if value is UNBOUND else [portable(value)],
             None,
             None,
-            _fill_cell,
+            fill_cell,
         )
 
 
@@ -131,11 +132,13 @@ def _script() -> str:
     return Path(getattr(sys.modules["__main__"], "__file__", "")).name
 
 
-def _load_cell() -> CellType:
+@public("gradswap.storage")
+def load_cell() -> CellType:
     return CellType()
 
 
-def _fill_cell(cell: CellType, state: list[Any]) -> None:
+@public("gradswap.storage")
+def fill_cell(cell: CellType, state: list[Any]) -> None:
     (cell.cell_contents,) = state
 
 
@@ -149,15 +152,18 @@ def _belongs_to_copy(value: Any, memo: dict[int, Any]) -> bool:
     )
 
 
-def _load_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+@public("gradswap.storage")
+def load_partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     return partial(function, *args, **keywords)
 
 
-def _load_wrapped(function: Any, depth: int) -> Any:
+@public("gradswap.storage")
+def load_wrapped(function: Any, depth: int) -> Any:
     return reduce(getattr, ["__wrapped__"] * depth, function)
 
 
-def _load_function(
+@public("gradswap.storage")
+def load_function(
     python: tuple[int, int],
     bytecode: bytes,
     home: str | tuple[str, str] | None,

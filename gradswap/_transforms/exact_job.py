@@ -9,42 +9,37 @@ import torch
 from torch import Tensor
 
 from gradswap._arguments.outputs import convert, precision
-from gradswap._arguments.plan import Plan
+from gradswap._arguments.plan import values_from
 from gradswap._arguments.tree import Tree
 from gradswap._backward.jobs import perform
 from gradswap._errors import GradSwapError
-from gradswap._protocol.exact import Exact
+from gradswap._protocol.flat_call import FlatCall
 from gradswap._runtime import internals
 from gradswap._runtime.workers import run_all
-from gradswap._transforms.template import Site
+from gradswap._transforms.template import Template
 
 
-class Evaluation(Site):
+class _ExactJob(Template):
     """The exact function's call. `structure` is its result's tree and leaves, with `...` for tensors."""
 
     structure: tuple[Tree, tuple[Any, ...]] | None = None
     like: tuple[Sequence[Any], torch.dtype, torch.device] | None = None
 
-    def run(self, tensors: Sequence[Tensor], real: bool = True) -> list[Tensor]:
-        leaves = self.fill(tensors, real)
-        return self._convert(self._exact().call(self.plan, leaves), leaves)
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        call = self.fill(tensors)
+        return self._convert(call.exact.call(self.plan, call.leaves), call)
 
     def run_each(self, items: Iterable[Sequence[Tensor]], size: int) -> Iterator[list[Tensor]]:
-        exact = self._exact()
+        exact: Any = self.lifetime()
         given, kept = itertools.tee(map(self.fill, items))
-        calls = (
-            exact.bind(exact.function, self.plan, exact.hand_over(self.plan, each))
-            for each in given
-        )
-        for result, leaves in zip(run_all(calls, exact.executor, size), kept, strict=True):
-            yield self._convert(result, leaves)
+        values = (values_from(self.plan, exact.hand_over(self.plan, call.leaves)) for call in given)
+        calls = (exact.bind(exact.function, self.plan, each) for each in values)
+        for result, call in zip(run_all(calls, exact.executor, size), kept, strict=True):
+            yield self._convert(result, call)
 
-    def _exact(self) -> Any:
-        return self.owner()
-
-    def _convert(self, result: Any, leaves: Sequence[Any]) -> list[Tensor]:
-        results, layout = convert(result, leaves, self._exact().name)
-        device = precision(leaves)[1]
+    def _convert(self, result: Any, call: FlatCall) -> list[Tensor]:
+        results, layout = convert(result, call.leaves, call.exact.name)
+        device = precision(call.leaves)[1]
         results = [
             torch.tensor(each, device=device) if isinstance(each, int) else each for each in results
         ]
@@ -108,7 +103,7 @@ class Evaluation(Site):
                 for at, (tensor, shape) in enumerate(zip(tensors, shapes, strict=True))
             ]
             try:
-                return self.run(made_up, real=False)
+                return self.run(made_up)
             except Exception as error:
                 error.add_note(
                     f"{self.title} was called on made-up data, to learn the shapes of its result."
@@ -125,17 +120,15 @@ def _made_up(shape: list[Any], like: Tensor) -> Tensor:
     return data.to("cpu" if like.is_meta else like.device, like.dtype)
 
 
-def evaluate(
-    exact: Exact, plan: Plan, leaves: Sequence[Any], like: Tensor | None
-) -> tuple[Any, Sequence[Tensor]]:
+def evaluate(call: FlatCall, like: Tensor | None) -> tuple[Any, Sequence[Tensor]]:
     """The structure and the tensors of the exact result. `like` is the approximation's, if it ran."""
-    dtype, device = precision(leaves)
+    dtype, device = precision(leaves := call.leaves)
     # Integers from a half-precision call widen to float32, which only a trial can show.
     trust = like is not None and torch.finfo(dtype).bits >= 32
     if not trust:
         leaves = [int(leaf) if isinstance(leaf, torch.SymInt) else leaf for leaf in leaves]
     tensors: list[Tensor] = []
-    job = Evaluation(exact, plan, leaves, tensors)
+    job = _ExactJob(FlatCall(call.exact, call.plan, leaves), tensors)
     if trust and like is not None:
         job.like = like.shape, dtype.to_complex() if like.is_complex() else dtype, device
     results = perform(job, [tensor.detach() for tensor in tensors])

@@ -1,4 +1,4 @@
-"""A rule that runs in backward, under a transform."""
+"""A rule's Python methods, under a transform."""
 
 import itertools
 import weakref
@@ -8,56 +8,66 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradswap._arguments.arrays import BatchedConversion
-from gradswap._arguments.plan import Share
-from gradswap._backward.jobs import Dims, Job, perform, staged
-from gradswap._backward.residuals import BackwardRule, variables
-from gradswap._eager.function import requested
-from gradswap._errors import GradSwapError
-from gradswap._protocol.call import Call, Pull
+from gradswap._arguments.plan import UNSERVED, RulePlan
+from gradswap._backward import residuals
+from gradswap._backward.derivative import Wiring, filed
+from gradswap._backward.jobs import Dims, perform, staged
+from gradswap._backward.residuals import Residuals, variables_of
+from gradswap._protocol.flat_call import FlatCall
+from gradswap._protocol.layer import Layer
 from gradswap._runtime import internals
-from gradswap._transforms.template import Attribute, Site
+from gradswap._transforms.graft import batched_like
+from gradswap._transforms.template import Template
+
+_tokens = itertools.count()
 
 
-class Attachment(Site):
-    """A backward rule's part in a call. As a job it copies the outputs and notes the call's state.
+class _RuleJob(Template):
+    def __init__(self, call: FlatCall, layer: Layer, part: RulePlan, tensors: list[Tensor]) -> None:
+        super().__init__(call, tensors)
+        self.layer: Any = weakref.ref(layer)
+        self.part, self.title = part, part.title
 
-    A compiled graph can pass only tensors to its backward, so the note is filed under a token.
-    """
 
-    def __init__(
-        self,
-        rule: BackwardRule,
-        call: Call,
-        share: Share,
-        attributes: Sequence[Attribute],
-        tensors: list[Tensor],
-    ) -> None:
-        super().__init__(call.exact, call.plan, [*call.leaves, *call.results, *attributes], tensors)
-        self.rule, self.share, self.layout, self.title = (
-            weakref.ref(rule),
-            share,
-            call.layout,
-            share.title,
-        )
-        self.count = len(call.leaves)
-        self.arguments = len([index for index in self.positions if index < self.count])
-        self.outputs = [self.positions[self.count + index] for index in call.layout.floating]
-        self.needs_output, self.follows_batching = rule.needs_output, rule.follows_batching
-        self.direct = not rule.is_opaque(call.exact)
-        self.variables = variables(call, share)
-        self.pull = None if staged() else rule.prepare(call, share, self.variables)
+class _Observe(_RuleJob):
+    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        residuals.observe(self.fill(tensors), self.layer(), self.part)
+        return self.blanks(tensors)
+
+    def blanks(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [torch.zeros((), device="cpu")]  # a job has at least one result
+
+
+def observe(call: FlatCall, layer: Layer, part: RulePlan) -> Sequence[Tensor]:
+    tensors: list[Tensor] = []
+    job = _Observe(call, layer, part, tensors)
+    job.batching = None
+    return perform(job, [tensor.detach() for tensor in tensors])
+
+
+class _KeepResiduals(_RuleJob):
+    """In a compiled graph: it files the call's residuals, and returns the outputs and their token."""
+
+    def __init__(self, call: FlatCall, layer: Layer, part: RulePlan, tensors: list[Tensor]) -> None:
+        super().__init__(call, layer, part, tensors)
+        count = len(call.leaves)
+        self.outputs = [self.positions[count + at] for at in call.layout.floating]
+        self.served = [self.positions[leaf] for leaf in part.served]
+        results = [count + at for at, each in enumerate(call.results) if isinstance(each, Tensor)]
+        self.saved = [
+            self.positions[at] for at in (*part.tensors, *results * layer.spec.reads_output)
+        ]
+        self.variables = variables_of(call, layer, part)
+        kept = None if staged() else Residuals(call, layer, part, self.variables)
+        self.wiring = Wiring(call, layer, part, kept)
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        items = self.fill(tensors)
-        call = Call(self.owner(), self.plan, items[: self.count])  # type: ignore[arg-type]
-        call.finish(items[self.count :], self.layout)
-        key = next(_keys)
-        _pulls[key] = self.rule().prepare(call, self.share, self.variables)  # type: ignore[union-attr]
-        return [*call.outputs, torch.tensor(key, device="cpu")]
+        call, token = self.fill(tensors), next(_tokens)
+        filed[token] = Residuals(call, self.layer(), self.part, self.variables)
+        return [*call.outputs, torch.tensor(token, device="cpu")]
 
-    def seal(self, results: list[Tensor]) -> None:
-        weakref.finalize(results[-1].untyped_storage(), _pulls.pop, int(results[-1]))
+    def on_return(self, results: list[Tensor]) -> None:
+        weakref.finalize(results[-1].untyped_storage(), filed.pop, int(results[-1]))
 
     def blanks(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         token = torch.empty((), dtype=torch.int64, device="cpu")
@@ -69,100 +79,55 @@ class Attachment(Site):
         return perform(self, tensors), [*[dims[at] for at in self.outputs], None]
 
 
-_pulls: dict[int, Pull] = {}
-_keys = itertools.count()
-
-
-class _Pullback(Job):
-    """Takes the saved tensors, the upstream gradients and, in a compiled graph, the token."""
-
-    def __init__(
-        self, site: Attachment, tensors: Sequence[Tensor], kept: int, wanted: list[bool]
-    ) -> None:
-        self.site, self.kept, self.wanted = site, kept, wanted
-        self.title, self.owner = site.title, site.owner
-        self.targets = [
-            site.positions[leaf] for leaf in itertools.compress(site.share.owned, wanted)
-        ]
-        derived = kept - site.arguments + len(site.outputs)
-        self.batched = [*site.batched[: site.arguments], *[True] * derived, False][: len(tensors)]
-        shapes = {tensor.dim() for tensor in itertools.compress(tensors, self.batched)}
-        if site.follows_batching and all(self.batched[at] for at in self.targets):
-            self.batching = site.batching if site.batching == "rows" or len(shapes) == 1 else None
-
-    def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        site = self.site
-        pull = site.pull or _pulls[int(tensors[-1])]
-        saved = [
-            *[tensors[site.positions[leaf]] for leaf in site.share.tensors],
-            *tensors[site.arguments : self.kept],
-        ]
-        gradients = pull(saved, tensors[self.kept : self.kept + len(site.outputs)], self.wanted)
-        return [gradient for gradient in gradients if gradient is not None]
-
-    def blanks(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [tensors[at].new_empty(tensors[at].shape) for at in self.targets]
-
-
 class _Attach(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(site: Attachment, *tensors: Tensor) -> tuple[Tensor, ...]:
-        if site.pull is None:
-            return perform(site, tensors)
-        return tuple(tensors[at].clone() for at in site.outputs)
+    def forward(job: _KeepResiduals, *tensors: Tensor) -> tuple[Tensor, ...]:
+        if job.wiring.residuals is None:
+            return perform(job, tensors)
+        return tuple(tensors[at].clone() for at in job.outputs)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, ...]) -> None:
-        ctx.site, *tensors = inputs
-        site: Attachment = ctx.site
-        for at, tensor in zip(site.outputs, output, strict=False):
+        ctx.job, *tensors = inputs
+        for at, tensor in zip(ctx.job.outputs, output, strict=False):
             tensors[at] = tensor
-        saved = [
-            *tensors[: None if site.needs_output else site.arguments],
-            *output[len(site.outputs) :],
-        ]
+        saved = [*[tensors[at] for at in ctx.job.saved], *output[len(ctx.job.outputs) :]]
         ctx.save_for_backward(*saved)
-        ctx.save_for_forward(*saved)  # vmap's generated rule expects both alike
+        ctx.save_for_forward(*saved)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        site: Attachment = ctx.site
-        saved, asked = ctx.saved_tensors, requested(ctx)
-        kept = len(saved) - (site.pull is None)
-        tensors = [*saved[:kept], *upstream[: len(site.outputs)], *saved[kept:]]
-        job = _Pullback(
-            site, tensors, kept, [asked[site.positions[leaf]] for leaf in site.share.owned]
+        job: _KeepResiduals = ctx.job
+        asked = internals.requested(ctx)
+        wanted = {
+            at: leaf for at, leaf in zip(job.served, job.part.served, strict=True) if asked[at]
+        }
+        upstream = upstream[: len(job.outputs)]
+        gradients = (
+            job.wiring.derivative(ctx.saved_tensors, upstream, [*wanted.values()]) if wanted else ()
         )
-        try:
-            gradients = job.run(tensors) if site.direct and site.pull else perform(job, tensors)
-        except BatchedConversion:
-            gradients = perform(job, tensors)
-        found = dict(zip(job.targets, gradients, strict=True))
+        found = dict(zip(wanted, gradients, strict=True))
         return None, *[found.get(at) for at in range(len(asked))]
 
     @staticmethod
-    def jvp(ctx: Any, *_: Any) -> None:
-        raise GradSwapError(
-            f"{ctx.site.title}: forward mode needs a derivative that only an approximation can "
-            "give for this argument. Use reverse mode (grad, jacrev), or an approximation."
-        )
+    def jvp(ctx: Any, _: None, *tangents: Tensor) -> tuple[Tensor | None, ...]:
+        job: _KeepResiduals = ctx.job
+        moved = {leaf: tangents[at] for at, leaf in zip(job.served, job.part.served, strict=True)}
+        token = [None] * (job.wiring.residuals is None)
+        return *job.wiring.forward_mode(ctx.saved_tensors, moved), *token
 
 
-def attach(
-    rule: BackwardRule, call: Call, share: Share, attributes: Sequence[Attribute] = ()
-) -> Sequence[Tensor]:
-    """Copies of the outputs, whose gradient goes through the rule."""
+def attach(call: FlatCall, layer: Layer, part: RulePlan) -> Sequence[Tensor]:
+    """Copies of the outputs, whose derivatives come from the rule."""
+    if part.rule == UNSERVED:  # a compiler needs the shapes even of gradients that are refused
+        part = part._replace(tensors=part.served)
     tensors: list[Tensor] = []
-    site = Attachment(rule, call, share, attributes, tensors)
-    owned = [site.positions[leaf] for leaf in share.owned]
-    tensors = [tensor if at in owned else tensor.detach() for at, tensor in enumerate(tensors)]
+    job = _KeepResiduals(call, layer, part, tensors)
+    tensors = [tensor if at in job.served else tensor.detach() for at, tensor in enumerate(tensors)]
     for at, source in itertools.product(
-        site.outputs, owned if internals.functorch_active() else ()
+        job.outputs, job.served if internals.functorch_active() else ()
     ):
-        # Under vmap, even a constant output needs one gradient per item.
-        tensors[at] = torch.where(
-            tensors[source].new_zeros((), dtype=torch.bool), tensors[at], tensors[at]
-        )
-    return _Attach.apply(site, *tensors)[: len(site.outputs)]
+        tensors[at] = batched_like(tensors[source], tensors[at])  # a gradient for each item
+    return _Attach.apply(job, *tensors)[: len(job.outputs)]

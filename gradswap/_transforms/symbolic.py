@@ -7,6 +7,8 @@ from torch import fx
 
 from gradswap._arguments.tree import leaves_of
 from gradswap._errors import GradSwapError
+from gradswap._protocol.exact import Exact
+from gradswap._protocol.layer import Layer
 from gradswap._runtime import internals
 from gradswap._state.reach import Reach
 
@@ -19,21 +21,25 @@ def proxy_among(values: Sequence[Any]) -> fx.Proxy | None:
 
 def as_one_node(
     proxy: fx.Proxy,
-    name: str,
-    functions: Sequence[Any],
+    exact: Exact,
+    layers: Sequence[Layer],
     call: Callable[..., Any],
-    own: Any,
     args: Any,
     kwargs: Any,
 ) -> fx.Proxy:
-    """The whole decorated call as a node. The graph would not own any parameters behind it."""
-    if any(Reach(function, [("self", each) for each in own]).tensors() for function in functions):
+    """The whole decorated call as a node. The graph would not hold any parameters behind it."""
+    instance, args = args[: exact.method], args[exact.method :]
+    functions = (
+        exact.function,
+        *[layer.rule if layer.function is None else layer.function for layer in layers],
+    )
+    if Reach(functions, [("self", each) for each in instance]).tensors():
         raise GradSwapError(
-            f"`{name}` or its rule reads parameters, which torch.fx.symbolic_trace would lose. Make "
+            f"`{exact.name}` or its rule reads parameters, which torch.fx.symbolic_trace would lose. Make "
             "its module a leaf of the tracer, pass the parameters as arguments, or use torch.export."
         )
 
     def swapped(*args: Any, **kwargs: Any) -> Any:
-        return call((*own, *args), kwargs)
+        return call((*instance, *args), kwargs)
 
     return proxy.tracer.create_proxy("call_function", swapped, args, kwargs)

@@ -1,6 +1,5 @@
 """A call without its tensors, for work that a transform or a compiled graph runs later."""
 
-import math
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,50 +8,38 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradswap._arguments.plan import Plan
 from gradswap._backward.jobs import Job
-from gradswap._errors import GradSwapError
-from gradswap._protocol.exact import Exact
+from gradswap._protocol.flat_call import FlatCall
 from gradswap._runtime import internals
 
 
-class Array:
+class TracedArray(NamedTuple):
     """An array argument that Dynamo handed over as a tensor."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    tensor: Tensor
 
 
-class Attribute(NamedTuple):
-    """An attribute that opaque code reads, with the value that the compiled code has for it."""
+class Template(Job):
+    """A job made from one call. A compiled graph outlives the call, so objects are held weakly.
 
-    owner: Callable[[], Any]
-    name: str
-    value: Any
+    Its tensors, which it appends to `tensors`, are the call's own and its traced numbers and arrays.
+    """
 
-
-class Site(Job):
-    """A job made from one call. A compiled graph outlives the call, so objects are held weakly."""
-
-    def __init__(
-        self, exact: Exact, plan: Plan, items: Sequence[Any], tensors: list[Tensor]
-    ) -> None:
-        self.owner, self.plan, self.title = weakref.ref(exact), plan, f"`{exact.name}`"
-        self.positions: dict[int, int] = {}
-        self.examples: dict[int, Any] = {}
+    def __init__(self, call: FlatCall, tensors: list[Tensor]) -> None:
+        exact, plan = call.exact, call.plan
+        self.lifetime, self.plan, self.title = weakref.ref(exact), plan, f"`{exact.name}`"
+        self.layout = getattr(call, "layout", None)
+        self.positions: dict[int, int] = {}  # of each leaf, and then each result, among the tensors
+        self.examples: dict[int, Any] = {}  # by position, the values that traced numbers had
         self._readers: list[Callable[..., Any]] = []
-        self.attributes = [
-            each._replace(value=None) for each in items if isinstance(each, Attribute)
-        ]
-        for index, item in enumerate(items):
-            item = item.value if isinstance(item, Attribute) else item
+        for index, item in enumerate([*call.leaves, *getattr(call, "results", ())]):
             tensor: Any = item
             reader: Callable[[Tensor], Any] = Tensor.detach
             if isinstance(item, torch.SymInt | torch.SymFloat):
                 self.examples[len(tensors)] = internals.example_value(item)
                 dtype = torch.int64 if isinstance(item, torch.SymInt) else torch.float64
                 tensor, reader = torch.ones((), dtype=dtype, device="cpu") * tensor, Tensor.item
-            elif isinstance(item, Array):
+            elif isinstance(item, TracedArray):
                 tensor, reader = item.tensor, lambda tensor: tensor.numpy().copy()
             elif not isinstance(item, Tensor):
                 self._readers.append(held(item))
@@ -63,38 +50,17 @@ class Site(Job):
         rows = {self.positions[leaf] for leaf in plan.batched}
         self.batched = [position in rows for position in range(len(tensors))]
         # An array would broadcast against the axis that vmap adds.
-        broadcasts = exact.batching == "elementwise" and any(
-            isinstance(each, np.ndarray) for each in items
-        )
-        self.batching = None if broadcasts else exact.batching
+        arrays = any(isinstance(each, np.ndarray) for each in call.leaves)
+        self.batching = None if arrays and exact.batching == "elementwise" else exact.batching
 
-    def fill(self, tensors: Sequence[Tensor], real: bool = True) -> list[Any]:
+    def fill(self, tensors: Sequence[Tensor]) -> FlatCall:
         items = [
             reader(tensors[self.positions[index]]) if index in self.positions else reader()
             for index, reader in enumerate(self._readers)
         ]
-        count = len(items) - len(self.attributes)
-        for (owner, name, _), traced in zip(self.attributes, items[count:], strict=True):
-            # A compiled graph applies its assignments only when it has finished.
-            if real and not _same(getattr(owner(), name), traced):
-                raise GradSwapError(
-                    f"{self.title}: `self.{name}` is changed inside the compiled code, where this "
-                    "function would still see its old value. Pass it as an argument."
-                )
-        return items[:count]
-
-
-def _same(actual: Any, traced: Any) -> bool:
-    if not (isinstance(actual, Tensor) and isinstance(traced, Tensor)):
-        return (
-            not isinstance(actual, Tensor)
-            and not isinstance(traced, Tensor)
-            and (actual == traced or (math.isnan(actual) and math.isnan(traced)))
-        )
-    return actual.is_set_to(traced) or (
-        (actual.shape, actual.dtype) == (traced.shape, traced.dtype)
-        and torch.allclose(actual, traced, 0, 0, True)
-    )
+        count = len(self.plan.paths)
+        call = FlatCall(self.lifetime(), self.plan, items[:count])  # type: ignore[arg-type]
+        return call.finish(items[count:], self.layout) if self.layout else call
 
 
 def held(value: Any) -> Callable[[], Any]:

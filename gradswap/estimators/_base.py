@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from gradswap._arguments.tree import leaves_of
-from gradswap._backward.residuals import BackwardRule, Request
 from gradswap._errors import GradSwapError
+from gradswap._protocol.call import Call
+from gradswap._protocol.rule import Rule
 
 from ._prober import Prober
 
@@ -20,49 +21,46 @@ PerArgument = float | Sequence[float] | Tensor | dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Estimator(BackwardRule):
+class Estimator(Rule):
     _: KW_ONLY
     max_calls: int = 100_000
 
-    @property
-    def follows_batching(self) -> bool:  # type: ignore[override]
-        """Not with an array among the options: it fits one item, and not a stack of them."""
-        return not any(isinstance(each, Tensor | np.ndarray) for each in leaves_of(vars(self)))
+    def traits(self) -> Rule.Traits:
+        # An array among the options fits one item, and not a stack of them.
+        arrays = any(isinstance(each, Tensor | np.ndarray) for each in leaves_of(vars(self)))
+        return Rule.Traits(flat=True, reads_output=False, batches=not arrays, costly=True)
 
-    @property
-    def name(self) -> str:  # type: ignore[override]
-        return type(self).__name__
-
-    def gradients(self, request: Request) -> Sequence[Tensor]:
-        leaves = request.leaves
-        estimates = {}
-        if any(leaves[leaf].numel() for leaf in request.wanted) and any(
-            not each.is_meta and each.any() for each in request.upstream
+    def vjp(self, call: Call, grad_output: dict[str, Tensor], wanted: set[str]) -> dict[str, Any]:
+        tensors, estimates = call.tensors, {}
+        if any(tensors[path].numel() for path in wanted) and any(
+            each.any() for each in grad_output.values()
         ):
-            with closing(Prober(request, self.max_calls, self.widens())) as prober:
+            with closing(
+                Prober(call, grad_output, wanted, self.max_calls, self.widens())
+            ) as prober:
                 # It speeds up the many small steps; torch code might keep what it makes there.
-                with torch.inference_mode(request.exact.numpy), torch.no_grad():
+                with torch.inference_mode(call.numpy), torch.no_grad():
                     found = self.estimate(prober)
                 estimates = {
-                    leaf: prober.as_gradient(leaf, each.clone()) for leaf, each in found.items()
+                    path: prober.as_gradient(path, each.clone()) for path, each in found.items()
                 }
-        return [
-            estimates[leaf] if leaf in estimates else torch.zeros_like(leaves[leaf])
-            for leaf in request.wanted
-        ]
+        return {
+            path: estimates[path] if path in estimates else torch.zeros_like(tensors[path])
+            for path in wanted
+        }
 
     def widens(self) -> bool:
         """Whether NumPy code is probed in float64."""
         return False
 
-    def estimate(self, prober: Prober) -> dict[int, Tensor]:
+    def estimate(self, prober: Prober) -> dict[str, Tensor]:
         """The gradient of each wanted leaf, in the shape of its coordinates."""
         raise NotImplementedError
 
     def _require(self, option: str, holds: bool, expected: str) -> None:
         if not holds:
             raise GradSwapError(
-                f"{self.name}: {option} must be {expected}, but is {getattr(self, option)!r}."
+                f"{type(self).__name__}: {option} must be {expected}, but is {getattr(self, option)!r}."
             )
 
     def _require_positive(self, option: str) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradswap._errors import GradSwapError, listing
+from gradswap._errors import GradSwapError
+from gradswap._names import listing
 
 from ._prober import Points, Prober
 
@@ -42,17 +43,17 @@ class _Trial(NamedTuple):
     roughness: float  # how far from a parabola the function is, as a share of its change
     local: float  # the same for each output element, so that a large one hides no other
     change: float
-    steps: dict[int, Tensor]
+    steps: dict[str, Tensor]
 
     def badness(self) -> float:
         return self.roughness + self.local
 
 
 class Calibration:
-    def __init__(self, prober: Prober, boxes: dict[int, Box], central: bool) -> None:
+    def __init__(self, prober: Prober, boxes: dict[str, Box], central: bool) -> None:
         self.prober, self.power = prober, 1 / 3 if central else 1 / 2
         self.boxes = {leaf: box.keeping_sign() for leaf, box in boxes.items()}
-        self.names = listing(map(prober.path, boxes))
+        self.names = listing(boxes)
         generator = torch.Generator().manual_seed(0)  # the user's RNG stays as it is
         self.given, self.directions = boxes, {}
         for leaf, box in boxes.items():
@@ -66,7 +67,7 @@ class Calibration:
         self.origin, self.repeated = self._relevant(values)
         self.sizes = np.abs(self.origin)
 
-    def steps(self) -> dict[int, Tensor]:
+    def steps(self) -> dict[str, Tensor]:
         if (self.repeated != self.origin).any():
             raise self._refusal("gives different results for the same arguments")
         eps = max(torch.finfo(self.prober.precision(leaf)).eps for leaf in self.boxes)
@@ -102,7 +103,7 @@ class Calibration:
             return default.steps
         raise self._refusal("has no steady slope at any step")
 
-    def drowned(self, leaf: int, steps: Tensor, slopes: Tensor) -> Tensor:
+    def drowned(self, leaf: str, steps: Tensor, slopes: Tensor) -> Tensor:
         """Where a step that shrank with a small value changed the result by little more than rounding."""
         shrunk = steps < self.usual[leaf] / 10
         noise = self.eps * self.prober.magnitude(self.base)[0]
@@ -112,7 +113,7 @@ class Calibration:
         few = len(self.origin) < 4
         return trial.roughness <= (_USABLE_FOR_FEW if few else _USABLE)
 
-    def _where_flat(self, default: _Trial, coarse: float, rounding: float) -> dict[int, Tensor]:
+    def _where_flat(self, default: _Trial, coarse: float, rounding: float) -> dict[str, Tensor]:
         """A zero slope stands, unless the function has coarse precision or moves only by jumps."""
         for distance in (2 * coarse, -2.5, 2.5):
             there = self._at(distance)
@@ -139,7 +140,7 @@ class Calibration:
         }
         return self._evaluate(points, strict=False)
 
-    def _steps(self, ratio: float, floor: float, cap: float = math.inf) -> dict[int, Tensor]:
+    def _steps(self, ratio: float, floor: float, cap: float = math.inf) -> dict[str, Tensor]:
         sizes = {
             leaf: box.point.abs().nan_to_num(1, 1).clamp(floor, cap)
             for leaf, box in self.boxes.items()
@@ -161,7 +162,7 @@ class Calibration:
         shares = np.divide(errors, scales, out=np.zeros_like(errors), where=scales > 0)
         return _Trial(error / change, float(np.sqrt(np.mean(shares**2))), change, steps)
 
-    def _along(self, steps: dict[int, Tensor]) -> Points:
+    def _along(self, steps: dict[str, Tensor]) -> Points:
         """The stops along the direction, turned around where it would leave the box."""
         points = {}
         for leaf, box in self.boxes.items():

@@ -1,11 +1,13 @@
 """A gradient through solvers with a linear objective."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 
 import torch
 from torch import Tensor
 
 from gradswap._errors import GradSwapError
+from gradswap._names import public
+from gradswap._protocol.rule import Rule
 
 from ._base import Estimator, normal
 from ._prober import Prober
@@ -14,6 +16,7 @@ from ._prober import Prober
 _RELATIVE_SIGMA = 1.5
 
 
+@public("gradswap.estimators")
 @dataclass(frozen=True, eq=False)
 class combinatorial(Estimator):
     """For y(c) = argmin <c, y>: how the solution changes when the costs move along the gradient.
@@ -39,8 +42,9 @@ class combinatorial(Estimator):
     samples: int = 3
     generator: torch.Generator | None = None
 
-    owns = "first"
-    follows_batching = False  # lam is taken over the whole call
+    def traits(self) -> Rule.Traits:
+        # Calls cannot be merged, since lam is taken over a whole call.
+        return replace(super().traits(), first_only=True, batches=False)
 
     def __post_init__(self) -> None:
         self._require_count("samples")
@@ -49,7 +53,7 @@ class combinatorial(Estimator):
             "sigma", self.sigma is None or 0 <= self.sigma < torch.inf, "zero or positive"
         )
 
-    def estimate(self, prober: Prober) -> dict[int, Tensor]:
+    def estimate(self, prober: Prober) -> dict[str, Tensor]:
         leaf, output = self._costs_and_solution(prober)
         samples = 1 if self.sigma == 0 else self.samples
         prober.expect(2 * samples, f"{samples:,} samples")
@@ -69,14 +73,12 @@ class combinatorial(Estimator):
             if self.sigma != 0:
                 noisy = noisy + sigma * normal(noisy.shape, self.generator)
             points = torch.cat([noisy + sign * lam * upstream, noisy])
-            solutions = prober.evaluate(
-                {leaf: points}, lambda _: f"the costs `{prober.path(leaf)}`"
-            )[output]
+            solutions = prober.evaluate({leaf: points}, lambda _: f"the costs `{leaf}`")[output]
             total += (solutions[: len(block)] - solutions[len(block) :]).sum(0).reshape(costs.shape)
         return {leaf: sign * total / (samples * lam)}
 
-    def _costs_and_solution(self, prober: Prober) -> tuple[int, int]:
-        leaf, *more = prober.request.share.owned
+    def _costs_and_solution(self, prober: Prober) -> tuple[str, int]:
+        leaf, *more = prober.call.served
         shape = prober.leaves[leaf].shape
         shapes = [each.shape for each in prober.upstream]
         output = shapes.index(shape) if shape in shapes else None

@@ -9,13 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradswap._errors import GradSwapError, listing
+from gradswap._errors import GradSwapError
+from gradswap._names import listing, public
 
 from ._base import Estimator, PerArgument
 from ._calibration import MAX_CALIBRATION_CALLS, Box, Calibration
 from ._prober import Prober
 
 
+@public("gradswap.estimators")
 @dataclass(frozen=True, eq=False)
 class finite_difference(Estimator):
     """<g, f(x + h e) - f(x - h e)> / 2h for each coordinate e, for smooth deterministic functions.
@@ -60,7 +62,7 @@ class finite_difference(Estimator):
     def widens(self) -> bool:
         return self.float64
 
-    def estimate(self, prober: Prober) -> dict[int, Tensor]:
+    def estimate(self, prober: Prober) -> dict[str, Tensor]:
         leaves, central = prober.wanted, self.method == "central"
         boxes = {leaf: self._box(prober, leaf) for leaf in leaves}
         given = {leaf: prober.option("step", self.step, leaf, None) for leaf in leaves}
@@ -74,7 +76,7 @@ class finite_difference(Estimator):
         extra = MAX_CALIBRATION_CALLS if open_boxes else not central
         prober.expect(
             count * (1 + central) + extra,
-            f"the {count:,} coordinates of {listing(map(prober.path, leaves))}",
+            f"the {count:,} coordinates of {listing(leaves)}",
         )
 
         @cache
@@ -102,7 +104,7 @@ class finite_difference(Estimator):
                 slopes[leaf] = torch.where(drowned, again, slopes[leaf])
         return slopes
 
-    def _box(self, prober: Prober, leaf: int) -> Box:
+    def _box(self, prober: Prober, leaf: str) -> Box:
         point = prober.points[leaf]
         low, high = prober.option("bounds", self.bounds, leaf, None) or (None, None)
         if low is None and high is None:
@@ -110,14 +112,14 @@ class finite_difference(Estimator):
         low = prober.spread("bounds", -torch.inf if low is None else low, leaf)
         high = prober.spread("bounds", torch.inf if high is None else high, leaf)
         # A value that was clamped to a bound may lie past it by rounding.
-        dtype = prober.request.leaves[leaf].real.dtype
+        dtype = prober.call.tensors[leaf].real.dtype
         if (
             (point < low.to(dtype).minimum(low))
             | (point > high.to(dtype).maximum(high))
             | (low >= high)
         ).any():
             raise GradSwapError(
-                f"{prober.title}: `{prober.path(leaf)}` lies outside its bounds, or they leave no room. "
+                f"{prober.title}: `{leaf}` lies outside its bounds, or they leave no room. "
                 "Clamp the argument, or widen the bounds."
             )
         return Box(point.clamp(low, high), low, high)
@@ -125,7 +127,7 @@ class finite_difference(Estimator):
     def _slopes(
         self,
         prober: Prober,
-        leaf: int,
+        leaf: str,
         box: Box,
         step: Tensor,
         base: Any,
@@ -187,9 +189,9 @@ class finite_difference(Estimator):
         return slopes if interior else slopes.masked_fill(point.isinf(), 0)  # no step moves those
 
 
-def _coordinate(prober: Prober, leaf: int, index: int) -> str:
-    tensor, path = prober.leaves[leaf], prober.path(leaf)
-    batching = prober.batching if leaf in prober.request.plan.batched else None
+def _coordinate(prober: Prober, leaf: str, index: int) -> str:
+    tensor, path = prober.leaves[leaf], leaf
+    batching = prober.batching if leaf in prober.call.batching else None
     if batching == "elementwise" or not tensor.dim():
         return f"`{path}`"
     rows = batching == "rows"

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from gradswap._errors import listing
+from gradswap._names import listing, public
 
 from ._base import Estimator, PerArgument
 from ._prober import Prober
 
 
+@public("gradswap.estimators")
 @dataclass(frozen=True, eq=False)
 class interpolate(Estimator):
     """The gradient of the function's multilinear interpolant, on the grid cell that holds the point.
@@ -31,9 +32,9 @@ class interpolate(Estimator):
     def __post_init__(self) -> None:
         self._require_positive("step")
 
-    def estimate(self, prober: Prober) -> dict[int, Tensor]:
+    def estimate(self, prober: Prober) -> dict[str, Tensor]:
         leaves = prober.variables
-        names = listing(map(prober.path, leaves))
+        names = listing(leaves)
         points = {leaf: prober.points[leaf] for leaf in leaves}
         widths = [point.shape[-1] for point in points.values()]
         count = sum(widths)
@@ -75,7 +76,7 @@ class interpolate(Estimator):
         return {leaf: slopes[leaf] / steps[leaf] for leaf in prober.wanted}
 
 
-def _cell(prober: Prober, leaf: int, point: Tensor, step: Tensor) -> Tensor:
+def _cell(prober: Prober, leaf: str, point: Tensor, step: Tensor) -> Tensor:
     """The cell's lower corner, in steps. A point that rounding put just below a grid line is on it."""
     nearest = (point / step).round()
     return torch.where(

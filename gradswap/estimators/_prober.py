@@ -14,15 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradswap._arguments.arrays import to_array
-from gradswap._arguments.parameters import names_in
 from gradswap._arguments.plan import is_floating
-from gradswap._arguments.tree import align
-from gradswap._backward.residuals import Request
-from gradswap._errors import GradSwapError, listing
-from gradswap._runtime.workers import run_all
+from gradswap._errors import GradSwapError
+from gradswap._names import listing
+from gradswap._protocol.call import Call
 
-Points = dict[int, Tensor]  # by leaf, of shape (probes, *groups, n)
+Points = dict[str, Tensor]  # by leaf, of shape (probes, *groups, n)
 Label = Callable[[int], str]  # says what a probe moved
 
 PROGRESS_DELAY = 3.0  # seconds
@@ -30,30 +27,34 @@ _BLOCK_ELEMENTS, _BLOCK_PROBES, _STACK_ELEMENTS = 2**21, 1024, 2**18
 
 
 class Prober:
-    def __init__(self, request: Request, max_calls: int, widen: bool) -> None:
-        self.request, self.max_calls, self.title = request, max_calls, request.share.title
-        exact, plan = request.exact, request.plan
-        self.leaves = [
-            each.detach() if isinstance(each, Tensor) else each for each in request.leaves
+    def __init__(
+        self,
+        call: Call,
+        upstream: dict[str, Tensor],
+        wanted: set[str],
+        max_calls: int,
+        widen: bool,
+    ) -> None:
+        self.call, self.max_calls, self.title = call, max_calls, call.title
+        self.leaves = {leaf: each.detach() for leaf, each in call.tensors.items()}
+        for leaf, tensor in self.leaves.items() if call.numpy else ():
+            if is_floating(tensor):
+                narrowest = torch.float32 if tensor.dtype is torch.bfloat16 else tensor.dtype
+                dtype = torch.promote_types(tensor.dtype, torch.float64 if widen else narrowest)
+                self.leaves[leaf] = tensor.cpu().to(dtype)
+        self.handed = {leaf: call.hand_over(each) for leaf, each in self.leaves.items()}
+        self.outputs, self.upstream = (
+            list(upstream),
+            [_wide(each.detach()) for each in upstream.values()],
+        )
+        self.wanted = [
+            leaf for leaf, each in self.leaves.items() if leaf in wanted and each.numel()
         ]
-        for leaf in plan.tensors if exact.numpy else ():
-            if is_floating(tensor := self.leaves[leaf]):
-                floor = (
-                    torch.float64
-                    if widen
-                    else torch.float32
-                    if tensor.dtype is torch.bfloat16
-                    else tensor.dtype
-                )
-                self.leaves[leaf] = tensor.cpu().to(torch.promote_types(tensor.dtype, floor))
-        self.handed = exact.hand_over(plan, self.leaves)
-        self.upstream = [_wide(each.detach()) for each in request.upstream]
-        self.wanted = [leaf for leaf in request.wanted if self.leaves[leaf].numel()]
-        self.variables = [leaf for leaf in request.variables if self.leaves[leaf].numel()]
-        self.batching = exact.batching if plan.batched else None
+        self.variables = [leaf for leaf in call.variables if self.leaves[leaf].numel()]
+        self.batched = call.batching
+        self.batching = next(iter(self.batched.values()), None)
         self.groups = self._find_groups()
-        sizes = [self.leaves[leaf].numel() for leaf in plan.tensors]
-        self.size = max(1, sum(sizes) + sum(each.numel() for each in self.upstream))
+        self.size = max(1, sum(each.numel() for each in (*self.leaves.values(), *self.upstream)))
         self.points = {
             leaf: self.coordinates(leaf, self.leaves[leaf])
             for leaf in {*self.wanted, *self.variables}
@@ -63,7 +64,7 @@ class Prober:
     def _find_groups(self) -> tuple[int, ...]:
         if self.batching is None:
             return ()
-        given = [tuple(self.leaves[leaf].shape) for leaf in self.request.plan.batched]
+        given = [tuple(self.leaves[leaf].shape) for leaf in self.batched]
         made = [tuple(each.shape) for each in self.upstream]
         if self.batching == "rows":
             fits = len({shape[:1] for shape in given + made}) == 1 and bool(made[0])
@@ -77,67 +78,62 @@ class Prober:
             )
         return made[0][:1] if self.batching == "rows" else made[0]
 
-    def coordinates(self, leaf: int, tensor: Tensor) -> Tensor:
+    def coordinates(self, leaf: str, tensor: Tensor) -> Tensor:
         """A tensor of the argument's shape, as coordinates."""
         tensor = _wide(tensor)
         lead: tuple[int, ...] = ()
-        if self.batching and leaf in self.request.plan.batched:
+        if self.batching and leaf in self.batched:
             lead = self.groups if self.batching == "rows" else tuple(tensor.shape)
         real = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return real.reshape(*[1] * (len(self.groups) - len(lead)), *lead, -1)
 
-    def as_gradient(self, leaf: int, estimate: Tensor) -> Tensor:
+    def as_gradient(self, leaf: str, estimate: Tensor) -> Tensor:
         estimate = estimate.sum_to_size(self.points[leaf].shape)
-        return self._as_arguments(self.request.leaves[leaf], estimate[None])[0]
+        return self._as_arguments(self.call.tensors[leaf], estimate[None])[0]
 
-    def rounded(self, leaf: int, coordinates: Tensor) -> Tensor:
+    def rounded(self, leaf: str, coordinates: Tensor) -> Tensor:
         """What the function will really get."""
         return coordinates.to(self.precision(leaf)).double()
 
-    def require_movable(self, leaf: int, step: Tensor, option: str) -> None:
+    def require_movable(self, leaf: str, step: Tensor, option: str) -> None:
         point = self.points[leaf]
         if (
             (self.rounded(leaf, point + step) == self.rounded(leaf, point)) & point.isfinite()
         ).any():
             raise GradSwapError(
-                f"{self.title}: {option} is too small to change `{self.path(leaf)}` in "
+                f"{self.title}: {option} is too small to change `{leaf}` in "
                 f"{self.precision(leaf)}. Use a larger one, or a wider dtype."
             )
 
-    def precision(self, leaf: int) -> torch.dtype:
+    def precision(self, leaf: str) -> torch.dtype:
         return self.leaves[leaf].real.dtype
 
-    def option(self, option: str, given: Any, leaf: int, default: Any = ...) -> Any:
+    def option(self, option: str, given: Any, leaf: str, default: Any = ...) -> Any:
         """This leaf's entry in an option that may be a dict by argument name."""
         if not isinstance(given, Mapping):
             return given
-        plan, exact = self.request.plan, self.request.exact
-        name = next(
-            name for name, span in zip(plan.names, plan.spans, strict=True) if leaf in range(*span)
-        )
-        found = given.get(plan.paths[leaf], given.get(name, default))
-        if found is ... or set(given) - {*plan.names, *plan.paths, *names_in(exact.parameters)}:
+        names = list(self.call.arguments)
+        name = max((name for name in names if leaf.startswith(name)), key=len)
+        found = given.get(leaf, given.get(name, default))
+        if found is ... or set(given) - {*names, *self.leaves}:
             raise GradSwapError(
                 f"{self.title}: {option} has entries for {listing(given)}, but the arguments are "
-                f"{listing(plan.names)}, and `{name}` needs one. Use those names."
+                f"{listing(names)}, and `{name}` needs one. Use those names."
             )
         return found
 
-    def spread(self, option: str, value: Any, leaf: int) -> Tensor:
+    def spread(self, option: str, value: Any, leaf: str) -> Tensor:
         """A number or array, for each of the leaf's coordinates."""
         tensor, like = torch.as_tensor(value, dtype=torch.float64).detach(), self.leaves[leaf]
         if not _broadcasts(tensor.shape, like.shape):
             raise GradSwapError(
                 f"{self.title}: {option} has shape {tuple(tensor.shape)}, which does not broadcast "
-                f"to `{self.path(leaf)}` of shape {tuple(like.shape)}. Pass a number, or a dict by name."
+                f"to `{leaf}` of shape {tuple(like.shape)}. Pass a number, or a dict by name."
             )
         tensor = tensor.expand(like.shape)
         return self.coordinates(
             leaf, torch.complex(tensor, tensor) if like.is_complex() else tensor
         )
-
-    def path(self, leaf: int) -> str:
-        return self.request.plan.paths[leaf]
 
     def expect(self, probes: float, what: str) -> None:
         """Announce the pass's probes, before the first."""
@@ -152,7 +148,7 @@ class Prober:
 
             self._bar = tqdm(
                 total=probes,
-                desc=self.request.exact.name,
+                desc=self.title.split("`")[1],
                 unit="probe",
                 delay=PROGRESS_DELAY,
                 leave=False,
@@ -183,54 +179,40 @@ class Prober:
 
     def evaluate(self, points: Points, label: Label, finite: bool = True) -> list[Tensor]:
         """Each floating output at each point, in float64, of shape (probes, *output's)."""
-        exact, plan = self.request.exact, self.request.plan
+        call = self.call
         moved = {leaf: self._as_arguments(self.leaves[leaf], each) for leaf, each in points.items()}
         count = len(next(iter(moved.values())))
-        stacks = self.batching == "rows" and all(leaf in plan.batched for leaf in moved)
+        stacks = self.batching == "rows" and all(leaf in self.batched for leaf in moved)
         per_call = max(1, _STACK_ELEMENTS // self.size) if stacks else 1
         starts = range(0, count, per_call)
 
-        def hand(tensor: Tensor) -> Any:
-            return to_array(tensor, "a probe", self.title) if exact.numpy else tensor.clone()
+        varying = {leaf: call.hand_over(each) for leaf, each in moved.items()}
+        for leaf in self.batched.keys() - moved.keys() if stacks else ():
+            varying[leaf] = call.hand_over(
+                self.leaves[leaf].expand(count, *self.leaves[leaf].shape)
+            )
 
-        varying = {leaf: hand(each) for leaf, each in moved.items()}
-        for leaf in set(plan.batched) - set(moved) if stacks else ():
-            varying[leaf] = hand(self.leaves[leaf].expand(count, *self.leaves[leaf].shape))
-        # The function may write into any of its arguments.
-        constant = [leaf for leaf in plan.tensors if leaf not in varying]
-        arrays = [
-            leaf
-            for leaf, each in enumerate(self.handed)
-            if isinstance(each, np.ndarray) and leaf not in varying
-        ]
-
-        def call_for(start: int) -> Callable[[], Any]:
-            handed = list(self.handed)
-            for leaf in arrays:
-                handed[leaf] = handed[leaf].copy()
-            for leaf in () if exact.numpy else constant:
-                handed[leaf] = handed[leaf].clone()
+        def change_for(start: int) -> dict[str, Any]:
+            handed = self.handed.copy()
             for leaf, block in varying.items():
                 if stacks:
                     part = block[start : start + per_call]
                     handed[leaf] = part.reshape(len(part) * self.groups[0], *part.shape[2:])
                 else:
                     handed[leaf] = block[start, ...]
-            return exact.bind(self.request.function, plan, handed)
+            return handed
 
         def describe(probe: int) -> str:
-            where = [f"{self.path(leaf)} = {_brief(each[probe])}" for leaf, each in moved.items()]
+            where = [f"{leaf} = {_brief(each[probe])}" for leaf, each in moved.items()]
             return f"the probe that moved {label(probe)}, at {', '.join(where)}"
 
         columns: list[list[Any]] = [[] for _ in self.upstream]
         shapes = [tuple(each.shape) for each in self.upstream]
-        with closing(
-            run_all(map(call_for, starts), exact.executor, self.size * per_call)
-        ) as results:
+        with closing(call.exact_each(map(change_for, starts), self.size * per_call)) as results:
             for start in starts:
                 probes = min(per_call, count - start)
                 try:
-                    outputs = self._outputs(next(results))
+                    outputs = next(results)
                 except Exception as error:
                     others = f", or one of the {probes - 1} stacked with it" if probes > 1 else ""
                     error.add_note(f"{self.title}: raised by {describe(start)}{others}.")
@@ -241,7 +223,7 @@ class Prober:
                     )
                     if output.shape != expected:
                         raise GradSwapError(
-                            f"{self.title}: `{self.request.layout.path(index)}` should have shape "
+                            f"{self.title}: `{self.outputs[index]}` should have shape "
                             f"{expected}, but has shape {output.shape} for {describe(start)}. "
                             "Return one shape near the point, and check `batching`."
                         )
@@ -263,24 +245,11 @@ class Prober:
                 and (bad := ~value.isfinite() & (upstream != 0)).any()
             ):
                 raise GradSwapError(
-                    f"{self.title}: `{self.request.layout.path(index)}` is NaN or infinite for "
+                    f"{self.title}: `{self.outputs[index]}` is NaN or infinite for "
                     f"{describe(int(bad.nonzero()[0, 0]))}. Keep the probes inside the function's "
                     "domain, with bounds= or a smaller step."
                 )
         return values
-
-    def _outputs(self, result: Any) -> list[np.ndarray]:
-        layout = self.request.layout
-        found = (
-            (result,) if layout.tree is None else align(layout.tree, result, "output", self.title)
-        )
-        # Copies, since the function may return one buffer every time.
-        return [
-            to_array(each, "an output", self.title)
-            if isinstance(each := found[at], Tensor)
-            else np.array(each)
-            for at in layout.floating
-        ]
 
     @staticmethod
     def _as_arguments(like: Tensor, coordinates: Tensor) -> Tensor:

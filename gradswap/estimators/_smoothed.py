@@ -6,12 +6,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gradswap._errors import listing
+from gradswap._names import listing, public
 
 from ._base import Estimator, PerArgument, normal
 from ._prober import Prober
 
 
+@public("gradswap.estimators")
 @dataclass(frozen=True, eq=False)
 class smoothed(Estimator):
     """The gradient of E f(x + sigma z), for steps, noisy functions and many inputs.
@@ -41,9 +42,9 @@ class smoothed(Estimator):
             "noise", self.noise in ("gaussian", "rademacher"), "'gaussian' or 'rademacher'"
         )
 
-    def estimate(self, prober: Prober) -> dict[int, Tensor]:
+    def estimate(self, prober: Prober) -> dict[str, Tensor]:
         leaves = prober.variables
-        names = listing(map(prober.path, leaves))
+        names = listing(leaves)
         prober.expect(2 * self.samples, f"{self.samples:,} samples")
         points = {leaf: prober.points[leaf] for leaf in leaves}
         sigmas = {

@@ -8,6 +8,8 @@ To change an operation's approximation, decorate it again. The outer rule wins:
 tensor(0.7500)
 """
 
+from gradswap._names import public
+
 from ._crop import crop
 from ._order import argmax_onehot, rank, sort, topk_mask
 from ._quantize import fake_quantize, vector_quantize
@@ -27,3 +29,6 @@ __all__ = [
     "topk_mask",
     "vector_quantize",
 ]
+
+for _name in __all__:
+    public(__name__)(globals()[_name])

@@ -4,6 +4,7 @@ import copy
 import io
 import multiprocessing
 import pickle
+import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -13,12 +14,10 @@ import cloudpickle
 import pytest
 import torch
 from helpers import leaf
-from stored_models import Everything, WithLambdas, binarize, results
+from stored_models import Everything, WithLambdas, binarize, cube, cube_vjp, results
 from torch.testing import assert_close
 
-from gradswap import GradSwapError, estimators, grad_from
-from gradswap._decoration import swap as _swap
-from gradswap._state import portable as _portable
+from gradswap import GradSwapError, estimators, grad_from, jacobian, storage, vjp
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -97,6 +96,14 @@ def test_executor_is_shared_by_copies_and_not_stored():
 
 def test_files_from_the_future_are_refused():
     with pytest.raises(GradSwapError, match="newer gradswap"):
-        _swap.load(_swap.FORMAT + 1, None, [], (), False)
+        storage.load_swap(storage.FORMAT + 1, None, [], (), False)
     with pytest.raises(GradSwapError, match=r"Python 2\.7"):
-        _portable._load_function((2, 7), b"", None, {}, (), None, {})
+        storage.load_function((2, 7), b"", None, {}, (), None, {})
+
+
+def test_pickles_name_public_paths_only():
+    written = [vjp(cube_vjp, jvp=cube_vjp), jacobian(cube)]
+    things = Everything(), WithLambdas(), [grad_from(rule)(cube) for rule in written]
+    modules = re.findall(rb"c(gradswap[\w.]*)\n(\w+)", pickle.dumps(things, protocol=2))
+    assert len(modules) > 30
+    assert not [each for each in modules if b"._" in b".".join(each)]

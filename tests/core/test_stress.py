@@ -69,11 +69,12 @@ def test_threads_share_functions_while_the_registry_is_cleared(monkeypatch):
             registry.clear()
 
     with ThreadPoolExecutor(9) as pool:
-        pool.submit(clear)
+        clearing = pool.submit(clear)
         try:
             list(pool.map(work, range(8)))
         finally:
             done.set()
+        clearing.result()
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

@@ -20,6 +20,7 @@ LEARNS = {
     "written_gradient": lambda before, after: after < before / 100,
     "lookup_table": lambda start, end: start > 30 and end <= 1,
     "only_what_is_asked": lambda everything, one: (everything, one) == (3, 1),
+    "learned_gradient": lambda before, after: before > 1 and after < 0.15,
     "branches": lambda before, after: (before, after) == (7, 0),
 }
 

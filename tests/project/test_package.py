@@ -62,6 +62,6 @@ def test_page(page, capsys):
             exec(block, space)
             printed = capsys.readouterr().out
         else:
-            assert re.sub(r"\d+", "0", block) == re.sub(r"\d+", "0", printed)
+            assert block == printed
     for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / link).exists(), link

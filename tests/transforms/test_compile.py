@@ -24,7 +24,7 @@ from gradswap import (
     ops,
     vjp,
 )
-from gradswap._transforms import rule_job as _attachment
+from gradswap._backward import derivative
 
 
 @pytest.fixture(autouse=True)
@@ -122,7 +122,7 @@ def test_written_gradient_sees_variables_as_at_the_call(backend):
     total.backward()
     assert x.grad == 32
     del first, total
-    assert not _attachment._pulls
+    assert not derivative.filed
 
 
 def test_compiled_code_keeps_no_model_alive():

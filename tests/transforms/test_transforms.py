@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import same_bits
 from torch.testing import assert_close
-from transform_table import KINDS, RULES, TRANSFORMS
+from transform_table import GROUPS, TRANSFORMS
 
 from gradswap import GradSwapError
 
@@ -16,21 +16,20 @@ CELLS = [
     pytest.param(
         transform,
         build,
-        KINDS[kind],
-        row[HEADER.index(f"{rule}, {kind}")],
-        id=f"{row[0]}-{index}-{rule}-{pattern}-{kind}",
+        kind,
+        {"with `jvp`": "yes" if has_jvp else "error"}.get(cell := row[HEADER.index(column)], cell),
+        id=f"{row[0]}-{index}-{column}-{pattern}",
     )
     for row in ROWS
     for index, transform in enumerate(TRANSFORMS[row[0]])
-    for rule, patterns in RULES.items()
+    for patterns, kind, column, has_jvp in GROUPS
     for pattern, build in patterns.items()
-    for kind in KINDS
 ]
 
 
 def test_the_table_is_whole():
     assert [row[0] for row in ROWS] == list(TRANSFORMS)
-    assert {cell for row in ROWS for cell in row[1:]} == {"yes", "error"}
+    assert {cell for row in ROWS for cell in row[1:]} == {"yes", "error", "with `jvp`"}
 
 
 @pytest.mark.parametrize(("transform", "build", "kind", "promise"), CELLS)

@@ -1,0 +1,117 @@
+"""`GradFrom`."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any
+
+from torch import nn
+
+from gradswap._decoration.stack import Wrt, decoration_of, options_of, stack
+from gradswap._decoration.swap import Swap
+from gradswap._decoration.wrapper import wrap
+from gradswap._errors import GradSwapError
+from gradswap._names import public
+from gradswap._protocol.exact import Batching
+from gradswap._protocol.rule import Rule
+
+
+@public("gradswap")
+class GradFrom(nn.Module):
+    """`grad_from` as a module, for `nn.Sequential`.
+
+    >>> import torch
+    >>> GradFrom(torch.sign, nn.Tanh())(torch.tensor([-0.3]))
+    tensor([-1.])
+
+    The exact function and the rule are its children `exact` and `rule`, where they are modules.
+    It also loads checkpoints of the undecorated module, and passes on its attributes.
+    """
+
+    def __init__(
+        self,
+        exact: Callable[..., Any],
+        rule: Rule | Callable[..., Any],
+        *,
+        wrt: Wrt = None,
+        numpy: bool | None = None,
+        batching: Batching = None,
+        executor: Executor | None = None,
+        defer: bool | None = None,
+        fuse: bool = False,
+    ) -> None:
+        super().__init__()
+        decoration, options = (
+            decoration_of(rule, wrt, defer, fuse),
+            options_of(numpy, batching, executor),
+        )
+        # A subclass may have a forward of its own, and counts as any other module.
+        inner = wrap(exact.current_swap()) if type(exact) is GradFrom else exact
+        self.swap = stack(inner, (decoration,), options, False)
+        for index, part in enumerate(_parts(self.swap)):
+            if isinstance(part, nn.Module):
+                self.add_module(_child_name(index), part)
+        self.training = getattr(exact, "training", True)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.current_swap().call(args, kwargs)
+
+    def current_swap(self) -> Swap:
+        """The swap over today's children, which a wrapper or a replica may have replaced."""
+        swap = self.swap
+        if not self._modules:
+            return swap
+        was = _parts(swap)
+        now = [self._modules.get(_child_name(index), part) for index, part in enumerate(was)]
+        if any([new is not old for new, old in zip(now, was, strict=True)]):
+            pairs = zip(swap.decorations, now[:0:-1], strict=True)
+            decorations = tuple([each._replace(rule=rule) for each, rule in pairs])
+            self.swap = swap = stack(now[0], decorations, swap.exact.options, False)
+        return swap
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or "exact" not in self.__dict__.get("_modules", ()):
+                raise
+            return getattr(self._modules["exact"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        exact = self.__dict__.get("_modules", {}).get("exact")
+        if name in ("exact", "rule") and name not in self._modules and "swap" in self.__dict__:
+            if not isinstance(value, nn.Module):
+                raise GradSwapError(
+                    f"`{name}` can only be replaced by a module. Build a new GradFrom."
+                )
+        elif hasattr(exact, name) and name not in ("swap", *dir(self)) and not name.startswith("_"):
+            return setattr(exact, name, value)  # a schedule for `bits` must reach its reader
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        return ", ".join(
+            [self.swap.exact.name, *[rule.name for rule in self.swap.exact.spec.rules]]
+        )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if (exact := self._modules.get("exact")) is not None:
+            own = self.state_dict()
+            if plain := [
+                key for key in exact.state_dict() if key not in own and prefix + key in state_dict
+            ]:
+                state_dict |= {
+                    f"{prefix}exact.{key}": state_dict.pop(prefix + key) for key in plain
+                }
+                # A checkpoint from before the swap knows nothing of the rule.
+                for key, value in own.items():
+                    if not key.startswith("exact."):
+                        state_dict.setdefault(prefix + key, value)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _child_name(index: int) -> str:
+    return ("exact", "rule")[index] if index < 2 else f"rule_{index}"
+
+
+def _parts(swap: Swap) -> list[Any]:
+    """The exact function, and then the rules from inner to outer."""
+    return [swap.exact.function, *[each.rule for each in reversed(swap.decorations)]]
