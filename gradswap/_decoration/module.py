@@ -20,7 +20,7 @@ class GradFrom(nn.Module):
     """`grad_from` as a module, for `nn.Sequential`.
 
     >>> import torch
-    >>> GradFrom(torch.sign, nn.Tanh())(torch.tensor([-0.3]))
+    >>> GradFrom(torch.sign, torch.nn.Tanh())(torch.tensor([-0.3]))
     tensor([-1.])
 
     The exact function and the rule are its children `exact` and `rule`, where they are modules.
