@@ -1,12 +1,15 @@
 """Each ready-made operation beside its specialist, forward plus backward."""
 
+import itertools
 import statistics
+import time
 from functools import partial
 
 import torch
 from timing import optional, race_functions, ratio, table
+from torch import nn
 
-from gradswap import grad_from, ops, surrogates
+from gradswap import check, grad_from, identity, ops, surrogates
 
 
 def spikes():
@@ -163,4 +166,46 @@ def operations():
     print(f"Without the largest gain: {statistics.geometric_mean(sorted(gains)[:-1]):.2f}x.")
 
 
-SECTIONS = [operations]
+def long_rows():
+    if not (torchsort := optional("torchsort")):
+        return
+    rows = []
+    for name, shape in itertools.product(
+        ("rank", "sort"), ((256, 64), (8, 2000), (1, 100_000), (1, 1_000_000))
+    ):
+        ways = {"ours": getattr(ops, name), "theirs": getattr(torchsort, f"soft_{name}")}
+        times = race_functions(
+            ways, [torch.randn(shape, requires_grad=True)], agree=False, seconds=1
+        )
+        rows.append(
+            [
+                name,
+                f"{shape[0]} rows of {shape[1]:,}",
+                *times.values(),
+                ratio(times["theirs"], times["ours"]),
+            ]
+        )
+    table("Long rows (µs)", ["Operation", "Size", "gradswap", "torchsort", "Ratio"], rows)
+
+
+def checking():
+    class Ternary(nn.Linear):
+        def forward(self, x):
+            return ops.sign(nn.functional.linear(x, ternary(self.weight), self.bias))
+
+    @grad_from(identity)
+    def ternary(w):
+        scale = w.abs().mean()
+        return (w / scale).round().clamp(-1, 1) * scale
+
+    rows = []
+    for widths in ([768] * 6, [512, 1024, 768, 1280, 640, 10]):
+        model = nn.Sequential(*itertools.starmap(Ternary, itertools.pairwise(widths)))
+        start = time.perf_counter()
+        assert check(model, torch.randn(32, widths[0])).ok
+        size = sum(each.numel() for each in model.parameters())
+        rows.append(["-".join(map(str, widths)), size, time.perf_counter() - start])
+    table("`check` on a ternary network", ["Widths", "Parameters", "Seconds"], rows)
+
+
+SECTIONS = [operations, long_rows, checking]

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from gradswap._errors import GradSwapError
+from gradswap._names import listing
 
 __all__ = ["atan", "clipped_identity", "fast_sigmoid", "sigmoid", "triangle"]
 
@@ -101,6 +102,20 @@ def _scaled(x: Tensor, slope: Slope) -> Tensor:
     return x * slope
 
 
+class Fixed(partial[Tensor]):
+    """A surrogate whose settings are attributes: `surrogate.alpha = 10` holds from the next call."""
+
+    def __getattr__(self, name: str) -> Slope:
+        if name not in self.keywords:
+            raise AttributeError(name)
+        return self.keywords[name]
+
+    def __setattr__(self, name: str, value: Slope) -> None:
+        if name not in self.keywords:
+            raise GradSwapError(f"This surrogate has no `{name}`. Set {listing(self.keywords)}.")
+        self.keywords[name] = value if name in ("low", "high") else _positive(value)
+
+
 class Learnable(nn.Module):
     """A surrogate that owns its parameters."""
 
@@ -117,7 +132,7 @@ class Learnable(nn.Module):
 def _bind(function: Callable[..., Tensor], **settings: Slope) -> Surrogate:
     if any(isinstance(value, nn.Parameter) for value in settings.values()):
         return Learnable(function, settings)
-    return partial(function, **settings)
+    return Fixed(function, **settings)
 
 
 def _positive(slope: Slope) -> Slope:

@@ -1,7 +1,7 @@
 """The boundary between tensors and arrays. Data is copied both ways, so neither corrupts the other."""
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -30,26 +30,56 @@ def _in_numpy(module: str | None) -> bool:
     return str(module).partition(".")[0] in _PACKAGES
 
 
-def to_array(tensor: Tensor, path: str, title: str) -> np.ndarray:
-    if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
+def to_array(tensor: Tensor, path: str, title: str) -> Any:
+    """A private copy: an array, or a SciPy sparse array for a sparse tensor."""
+    if tensor.is_quantized or tensor.is_nested:
         raise GradSwapError(
-            f"{title}: NumPy cannot take `{path}`, a sparse, quantized or nested tensor. "
-            "Pass a dense one (`.to_dense()`, `.dequantize()`), or convert it inside the "
-            "function and leave out numpy=True."
+            f"{title}: NumPy cannot take `{path}`, a quantized or nested tensor. Pass a plain one "
+            "(`.dequantize()`), or convert it inside the function and leave out numpy=True."
         )
+    if tensor.layout is not torch.strided:
+        import scipy.sparse
+
+        entries = tensor.detach().to_sparse_coo().coalesce()
+        values, indices = (
+            to_array(each, path, title) for each in (entries.values(), entries.indices())
+        )
+        array = scipy.sparse.coo_array((values, tuple(indices)), tuple(tensor.shape))
+        return array.tocsr() if array.ndim == 2 else array
     if tensor.is_floating_point() and tensor.dtype not in _NATIVE_FLOATS:
         tensor = tensor.detach().float()
     return tensor.numpy(force=True).copy()
 
 
 def is_numeric_array(value: Any) -> bool:
-    return isinstance(value, ARRAYS) and (
-        torch.compiler.is_dynamo_compiling() or value.dtype.kind in "biufc"
-    )
+    """Also for a SciPy sparse matrix, and for pandas' Series and DataFrame."""
+    if torch.compiler.is_dynamo_compiling():
+        return isinstance(value, ARRAYS)
+    if not isinstance(value, ARRAYS) and hasattr(type(value), "to_numpy"):
+        value = value.to_numpy()
+    return (isinstance(value, ARRAYS) or is_sparse(value)) and value.dtype.kind in "biufc"
+
+
+def dense(tensor: Tensor) -> Tensor:
+    return (
+        tensor if tensor.layout is torch.strided else tensor.to_dense()
+    )  # which vmap cannot batch
+
+
+def is_sparse(value: Any) -> bool:
+    return hasattr(type(value), "tocoo")
 
 
 def to_tensor(array: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A private copy, with real and complex numbers at the precision of `dtype`."""
+    if is_sparse(array):
+        entries = array.tocoo()
+        indices, values = (
+            to_tensor(each, dtype, device) for each in (entries.coords, entries.data)
+        )
+        return torch.sparse_coo_tensor(
+            indices, values, entries.shape, check_invariants=False
+        ).coalesce()
     array = np.asarray(array)
     supported = {"g": np.float64, "G": np.complex128}.get(array.dtype.char)
     tensor = torch.from_numpy(np.array(array, supported or array.dtype.type, order="C"))
@@ -58,8 +88,17 @@ def to_tensor(array: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     return tensor.to(device, dtype if tensor.is_floating_point() else None)
 
 
-def suggest_numpy(error: Exception, name: str) -> None:
-    """Add a note to an exception that looks like NumPy code meeting a tensor."""
+def add_hint(error: Exception, name: str, arrays: Sequence[Any] | None) -> None:
+    """Add a note where the exception may come from the form of the arguments, arrays or not."""
+    if arrays is not None:
+        if isinstance(error, TypeError) and any(
+            getattr(each, "shape", None) == () for each in arrays
+        ):
+            error.add_note(
+                f"`{name}` was given a 0-d array. If it needs a number, decorate "
+                f"`lambda x: {name}(x.item())`."
+            )
+        return
     modules = [
         frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)
     ]

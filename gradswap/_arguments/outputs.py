@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.compiler import is_dynamo_compiling
 
 from gradswap._arguments.arrays import is_numeric_array, to_tensor
-from gradswap._arguments.plan import Plan, is_floating
+from gradswap._arguments.plan import is_floating
 from gradswap._arguments.tree import Tree, align, flatten, leaves_of, paths, unflatten
 from gradswap._errors import GradSwapError
 from gradswap._runtime import internals
@@ -110,11 +110,11 @@ def _as_floating(integers: Tensor, dtype: torch.dtype, name: str) -> Tensor:
             f"`{name}` returned an integer that {dtype} cannot hold exactly. Use float64 inputs, "
             "or return it beside a floating output, where it stays an integer."
         )
-        _require(floating.to(integers.dtype) == integers, message)
+        require(floating.to(integers.dtype) == integers, message)
     return floating
 
 
-def _require(condition: Tensor, message: str) -> None:
+def require(condition: Tensor, message: str) -> None:
     if (
         is_dynamo_compiling()
         or internals.faking()
@@ -139,7 +139,7 @@ def line_up(result: Any, layout: Layout, shapes: Sequence[Any], title: str) -> S
         )
     for index, each in enumerate(lined):
         if isinstance(each, (int, float)) and not shapes[index]:
-            lined[index] = None
+            lined[index] = torch.tensor(float(each), device="cpu")
         elif each is not None and not is_floating(each):
             came = (
                 f"a {each.dtype} tensor" if isinstance(each, Tensor) else f"a {type(each).__name__}"
@@ -175,6 +175,8 @@ def same_shape(one: Any, other: Any) -> bool:
 
 
 def cast_like(tensor: Tensor, like: Tensor) -> Tensor:
+    if like.is_sparse and not tensor.is_sparse:
+        tensor = tensor.to_sparse()
     if tensor.dtype is like.dtype:
         return tensor
     return (tensor if like.is_complex() else tensor.real).to(like.dtype)
@@ -215,12 +217,3 @@ def is_live(tensor: Tensor) -> bool:
         or internals.recording_graph()
         or internals.needs_gradient(tensor)
     )
-
-
-def require_tensor_argument(plan: Plan, leaves: Sequence[Any], title: str) -> None:
-    """Refuse a rule that reaches only arguments, on a method whose tensors are all on `self`."""
-    if not plan.tensors and any([each.requires_grad for each in module_parameters(leaves)]):
-        raise GradSwapError(
-            f"{title}: the call has no tensor argument to take the gradient. Pass the parameter "
-            "as an argument, or use an approximation that reads it, such as `lambda self: self.w`."
-        )

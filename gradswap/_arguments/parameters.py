@@ -1,6 +1,7 @@
 """Signatures as plain tuples, and the matching of a rule's parameters to a call's arguments."""
 
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,13 @@ from torch import nn
 from gradswap._arguments.schemas import Builtin
 from gradswap._errors import GradSwapError
 from gradswap._names import listing
+
+# Python 3.14 would evaluate the annotations, whose names may exist only for type checkers.
+_UNEVALUATED: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    _UNEVALUATED = {"annotation_format": Format.STRING}
 
 POSITIONAL_ONLY, POSITIONAL, STAR, KEYWORD_ONLY, STAR_STAR = range(5)
 
@@ -21,7 +29,7 @@ def read_signature(function: Any) -> tuple[Parameters, tuple[Any, ...]]:
     if isinstance(function, nn.Module) and not hasattr(function, "__signature__"):
         function = function.forward
     try:
-        found = inspect.signature(function).parameters.values()
+        found = inspect.signature(function, **_UNEVALUATED).parameters.values()
     except (TypeError, ValueError):
         return None, ()
     parameters = tuple(

@@ -39,6 +39,7 @@ class RuleSpec(NamedTuple):
     has_stand_in: bool
     observes: bool
     reads_output: bool
+    reruns: bool
     native: bool
     first_only: bool
     reads_arguments: bool
@@ -101,6 +102,8 @@ class Plan(NamedTuple):
     parts: tuple[RulePlan, ...]
     observed: tuple[RulePlan, ...]  # those whose rule observes
     saves_outputs: bool
+    reruns: bool  # a rule runs the exact function again
+    has_objects: bool  # an argument, other than `self`, through which code could reach a tensor
     native: tuple[int, ...] | None  # tensors that keep the function's own gradient, if it is used
     zeros_if_constant: bool  # a native rule asked for that gradient, and not just `wrt`
     tensorless: bool  # a call on arrays or numbers alone

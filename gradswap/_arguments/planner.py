@@ -23,6 +23,7 @@ from gradswap._arguments.plan import (
     FLOATING,
     FLOATING_SUBCLASS,
     INTEGER,
+    OBJECT,
     UNSERVED,
     Plan,
     RulePlan,
@@ -112,6 +113,9 @@ class _Planner:
             parts=tuple(parts),
             observed=tuple(part for part, rule in ruled if rule.observes),
             saves_outputs=any(rule.reads_output for _, rule in ruled),
+            reruns=any(rule.reruns for _, rule in ruled),
+            has_objects=OBJECT in self.kinds[self.instance is not None :]
+            or not all(map(is_builtin, self.trees)),
             native=native,
             zeros_if_constant=zeros_if_constant,
             tensorless=not tensors

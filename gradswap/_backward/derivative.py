@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradswap._arguments.arrays import BatchedConversion, ConversionWatch
-from gradswap._arguments.plan import Plan, RulePlan
+from gradswap._arguments.plan import RulePlan
 from gradswap._backward.jobs import Job, perform, zeros_for_none
 from gradswap._backward.residuals import Residuals, is_opaque
 from gradswap._errors import GradSwapError
@@ -18,6 +18,7 @@ from gradswap._names import listing
 from gradswap._protocol.call import BaseCall
 from gradswap._protocol.flat_call import FlatCall, Gradients
 from gradswap._protocol.layer import Layer
+from gradswap._protocol.mixed import no_mixed_derivative
 from gradswap._protocol.rule import Rule
 from gradswap._runtime import internals
 
@@ -165,13 +166,6 @@ class _Derivative(Job):
         if others := set(leaves) - set(self.wiring.part.served):
             raise no_mixed_derivative(self.wiring.plan, self.wiring.part, sorted(others))
         return leaves
-
-
-def no_mixed_derivative(plan: Plan, part: RulePlan, leaves: Sequence[int]) -> GradSwapError:
-    return GradSwapError(
-        f"{part.title}: a second derivative was taken across this rule and that of "
-        f"{listing([plan.paths[leaf] for leaf in leaves])}. Let one rule serve all these arguments."
-    )
 
 
 class Unserved(Rule):

@@ -84,7 +84,9 @@ class _Opaque(torch.autograd.Function):
             handle = next(_handles)
             _jobs[handle] = job
             weakref.finalize(job.lifetime(), _jobs.pop, handle)
-            return tuple(_operator()(handle, list(tensors), job.blanks(tensors)))
+            results = _operator()(handle, list(tensors), job.blanks(tensors))
+            internals.forbid_recomputing_everything()
+            return tuple(results)
         return tuple(job.blanks(tensors) if any(t.is_meta for t in tensors) else job.run(tensors))
 
     @staticmethod
@@ -262,7 +264,9 @@ _handles = itertools.count()
 def _operator() -> Any:
     """The shapes are arguments, so a cached compilation depends on nothing but its own graph."""
 
-    @torch.library.custom_op("gradswap::opaque", mutates_args=())
+    @torch.library.custom_op(
+        "gradswap::opaque", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+    )
     def opaque(handle: int, tensors: list[Tensor], blanks: list[Tensor]) -> list[Tensor]:
         if handle not in _jobs:
             raise GradSwapError(

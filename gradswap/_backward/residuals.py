@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradswap._arguments.arrays import is_numeric_array, to_tensor
+from gradswap._arguments.arrays import dense, is_numeric_array, to_tensor
 from gradswap._arguments.plan import RulePlan, is_floating, values_from
 from gradswap._arguments.tree import align, is_immutable
 from gradswap._errors import GradSwapError
 from gradswap._protocol.call import Call
 from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import Layer
+from gradswap._protocol.rerun import Rerun
 from gradswap._runtime import internals
 from gradswap._runtime.context import Context
 from gradswap._state.snapshot import Snapshot
@@ -52,9 +53,11 @@ class Residuals:
         named = [(self.plan.paths[leaf], value) for leaf, value in self.others.items()]
         self.capture = capture = layer.capture()
         self.snapshot = None
-        if layer.traits.reruns or capture.reason or not is_immutable(tuple(self.others.values())):
-            rerun = self.exact.function if layer.traits.reruns else None
-            self.snapshot = Snapshot((layer.function, rerun), named)
+        if layer.function is not None and (
+            capture.reason or not is_immutable(tuple(self.others.values()))
+        ):
+            self.snapshot = Snapshot(layer.function, named)
+        self.rerun = Rerun(call, part.title) if layer.traits.reruns else None
 
     def derivative(
         self,
@@ -70,14 +73,14 @@ class Residuals:
         results = [next(tensors, None) if each is Tensor else each for each in self.skeleton]
         flat = FlatCall(self.exact, self.plan, leaves).finish(results, self.layout)
 
-        def run(functions: tuple[Any, Any]) -> list[Tensor]:
+        def run(function: Any) -> list[Tensor]:
             copies = self.layer.writes or is_opaque(self.layer, self.exact.numpy)
-            call = Call(flat, self.part, *functions, copies, self.caches)
+            call = Call(flat, self.part, function, self.rerun, copies, self.caches)
             call.variables = [self.plan.paths[leaf] for leaf in self.variables]
             return _Exchange(self.layer, call, flat, self.part).ask(upstream, wanted, tangents)
 
         if self.snapshot is None:
-            return self.context.run(run, (self.capture.function, None))
+            return self.context.run(run, self.capture.function)
         return self.context.run(self.snapshot.guarded, run, self.layer.written, self.part.title)
 
 
@@ -90,7 +93,7 @@ def observe(call: FlatCall, layer: Layer, part: RulePlan) -> None:
     with torch.inference_mode(False), torch.enable_grad():
         flat = FlatCall(call.exact, call.plan, copies(call.leaves))
         flat.finish(copies(call.results), call.layout)
-        layer.rule.observe(Call(flat, part, layer.function, call.exact.function, True, {}))
+        layer.rule.observe(Call(flat, part, layer.function, None, True, {}))
 
 
 class _Exchange:
@@ -183,4 +186,5 @@ class _Exchange:
                 f"{self.title}: `{path}` has shape {tuple(like.shape)}, but its {what} has shape "
                 f"{tuple(found.shape)}. Shapes are never broadcast: sum or reshape it to fit."
             )
-        return (found if like.is_complex() else found.real).to(like)
+        found = (found if like.is_complex() else found.real).to(like)
+        return dense(found) if like.layout is torch.strided else found

@@ -1,167 +1,195 @@
 """Compares a gradient with how the exact function responds to steps large enough to move it.
 
-A column of the Jacobian says how all outputs follow one element. Random upstream gradients
-sketch every claimed column at once, and the same ones sketch a few measured columns.
+A trial moves every element at once, by noise z, and sends the change of the outputs back as the
+upstream gradient. Element by element, the result times z is then positive on average where the
+gradient follows the function, negative where it has the wrong sign, and zero where it belongs to
+another element. So a few trials speak of every part of even a large tensor.
 """
 
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ._faults import dead_element, slope_misses_step, wrong_axis
 from ._report import Finding
 from ._subject import Subject, Target, flat
 
-_COLUMNS, _SILENT_COLUMNS, _RUNGS, _GROWTH = 24, 8, 18, 3.0
-_TRIALS, _LINE_SEARCH = 4, (0.03, 0.1, 0.3, 1.0, 3.0)
+_GROWTH, _RUNGS = 3.0, 16
+_STEADY = 0.7  # the cosine between the responses to a step and to the next larger one
+_SURE = 4.5  # standard errors
+_LINE_SEARCH = (0.1, 0.3, 1.0, 3.0)
 
 
-class Response(NamedTuple):
-    element: int
-    step: float  # the smallest that moves the value
-    near: Tensor  # the change per unit at that step
-    far: Tensor  # and at the next one
-
-
-def respond(subject: Subject, target: Target, index: int) -> Response | None:
-    """Widen the step on one element until the value moves."""
+def ladder(target: Target) -> Iterator[float]:
+    """Step sizes, from small against the values to well past them."""
     point = flat(target.tensor)
-    finite = point[point.isfinite()]
-    if not point[index].isfinite():
-        return None
-    spread = float(finite.std()) if len(finite) > 1 else 0.0
-    step = min([size for size in (abs(float(point[index])), spread) if size > 0], default=1.0) / 32
-    step = max(step, 8 * torch.finfo(target.tensor.dtype).eps * abs(float(point[index])))
-    reach = 8 * max(float(finite.abs().max()), 1.0)
-    direction = torch.zeros_like(point)
-    direction[index] = 1
-    for _ in range(_RUNGS):
-        near = subject.change(target, step * direction) / (2 * step)
-        if not near.isfinite().all() or step > reach:
+    point = point[point.isfinite()]
+    size = float(point.abs().mean().nan_to_num(0))
+    spread = float(point.std()) if len(point) > 1 else 0.0
+    step = max(
+        (min(spread, size) or size or 1.0) / 27, 8 * torch.finfo(target.tensor.dtype).eps * size
+    )
+    reach = 8 * max(float(point.abs().max()) if len(point) else 0, 1.0)
+    return (step * _GROWTH**rung for rung in range(_RUNGS) if step * _GROWTH**rung <= reach)
+
+
+def moves_the_value(subject: Subject, target: Target) -> bool:
+    noise = subject.noise(target, max(1, min(4, 2**16 // target.size)))
+    changes = (
+        subject.change(target, step * z).nan_to_num(0, 0, 0)
+        for step in ladder(target)
+        for z in noise
+    )
+    return any(change.any() for change in changes)
+
+
+def _choose_step(subject: Subject, target: Target, trials: int) -> tuple[float, bool] | None:
+    """The smallest step at which the response has a direction, and whether there is such a step."""
+    noise, point = subject.noise(target, trials), flat(target.tensor)
+    # A scale, say, means something else once it has crossed zero.
+    limit = float(point.abs().min()) / 2 if (point > 0).all() or (point < 0).all() else torch.inf
+    first, earlier, previous = None, None, 0.0
+    for step in ladder(target):
+        if first is not None and step > limit and previous > first:
             break
-        if near.any():
-            far = (
-                subject.change(target, _GROWTH * step * direction) / (2 * _GROWTH * step)
-            ).nan_to_num(0, 0, 0)
-            return Response(index, step, near, far)
-        step *= _GROWTH
-    return None
+        response = torch.cat([subject.change(target, step * z) for z in noise])
+        if not response.isfinite().all():
+            response = response.nan_to_num(0, 0, 0)
+        if earlier is not None and torch.cosine_similarity(earlier, response, 0, 1e-150) > _STEADY:
+            return previous, True
+        if first is None and response.any():
+            first = step
+        earlier, previous = response, step
+    return None if first is None else (first, False)
+
+
+class _Votes(NamedTuple):
+    """For each element, the sum over trials of gradient times noise, and that of its square."""
+
+    total: Tensor
+    square: Tensor
+    response: float  # the root mean square change of the outputs, per element moved
+    error: float  # the standard error of the total's sum
+
+
+def _vote(
+    subject: Subject, target: Target, step: float, trials: int, mask: Tensor | None = None
+) -> _Votes:
+    total, square = torch.zeros(2, target.size, dtype=torch.float64)
+    energy, sums = 0.0, []
+    for _ in range(trials):
+        (noise,) = subject.noise(target, 1)
+        change = subject.change(target, step * noise).nan_to_num(0, 0, 0)
+        change = change if mask is None else change * mask
+        if size := float(change.abs().max()):
+            votes = subject.gradient_or_zeros(target, change / size) * size * noise
+            total, square = total + votes / trials, square + (votes / trials) ** 2
+            energy += float(change.square().sum())
+        sums.append(float(votes.sum()) if size else 0.0)
+    error = float(torch.tensor(sums).std()) / trials**0.5 if trials > 1 else torch.inf
+    return _Votes(total, square, (energy / (trials * target.size)) ** 0.5, error)
 
 
 def judge_agreement(
-    subject: Subject,
-    target: Target,
-    upstreams: Tensor,
-    sketch: Tensor,
-    finding: Finding,
-    estimated: bool,
+    subject: Subject, target: Target, finding: Finding, trials: int, costly: bool
 ) -> None:
-    strength = sketch.norm(dim=0)
-    order = torch.randperm(target.size, generator=subject.generator)
-
-    def responses(chosen: Tensor, count: int) -> list[Response]:
-        found = [respond(subject, target, index) for index in order[chosen[order]][:count].tolist()]
-        return [each for each in found if each is not None]
-
-    silent = responses(strength == 0, _COLUMNS if finding.zero == 1 else _SILENT_COLUMNS)
-    if finding.zero == 1:
-        if silent:
-            what = "its gradient is zero everywhere" if finding.arrives else "it gets no gradient"
-            finding.problems.append(f"it moves the exact value, but {what}")
-        else:
-            finding.notes.append("it does not move the exact value here")
-        return
-    # Past the last step of a sign or a clipped range, the value moves on one side only.
-    dead = int((strength == 0).sum())
-    lively = [each for each in silent if _moves_both_ways(subject, target, each)]
-    if dead >= target.size / 4 and len(lively) > 0.6 * min(_SILENT_COLUMNS, dead):
-        element = target.element(lively[0].element)
-        finding.problems.append(
-            f"`{element}` keeps moving the exact value, but its gradient is zero"
-        )
-
-    moving = responses(strength > 0.01 * strength.max(), _COLUMNS)
-    if not moving:
+    trials = 8 if costly else max(4, min(trials // 8, 128))
+    chosen = _choose_step(subject, target, max(1, min(trials // 4, 16)))
+    if chosen is None:
         finding.notes.append(
-            "no single element moves the exact value here, so there is nothing to compare with"
+            "it does not move the exact value here, so there is nothing to compare with"
         )
         return
-    measured = torch.stack([upstreams @ (each.near + each.far) for each in moving])
-    claimed = torch.stack([sketch[:, each.element] for each in moving])
-    cosines = _cosine(measured, claimed)
-    for row, each in enumerate(
-        () if estimated else moving
-    ):  # one more pass each takes the noise out
-        column = each.near + each.far
-        if (gradient := subject.gradients(target, column[None] / column.norm())) is not None:
-            cosines[row] = (
-                (gradient[0, each.element] / claimed[row].square().mean().sqrt())
-                .nan_to_num(0)
-                .clamp(-1, 1)
-            )
-    # Where two step sizes disagree, the exact function has no direction to hold the gradient to.
-    steadiness = torch.stack([_cosine(each.near, each.far) for each in moving]).clamp(min=0)
-    weights = claimed.norm(dim=1) / claimed.norm(dim=1).sum()
-    finding.agreement = agreement = float(weights @ cosines)
-    against, along = _descent(
-        subject, target, float(torch.tensor([each.step for each in moving]).median())
-    )
-    finding.descent = against
+    step, steady = chosen
+    sketch = [
+        subject.gradient_or_zeros(target, each)
+        for each in subject.random_upstreams(2 if costly else max(2, trials // 4))
+    ]
+    strength = (
+        torch.stack(sketch).square().mean(0).sqrt()
+    )  # the length of each column of the Jacobian
+    votes = _vote(subject, target, step, trials)
+    unit = votes.response * float(strength.sum()) or 1.0
+    agreement, error = float(votes.total.sum()) / unit, votes.error / unit
+    finding.agreement = max(-1.0, min(agreement, 1.0))
+    finding.descent = _descent(subject, target, step, max(1, min(trials // 4, 4)))
 
-    steady = float(weights @ steadiness) > 0.6
-    astray = weights * ((cosines < 0.02) & (steadiness > 0.9))
-    if agreement < -0.3 or (estimated and along > 2 * against):
+    if agreement + 3 * error < (-0.1 if steady else -0.3) or (
+        costly and steady and agreement + 4 * error < 0
+    ):
         finding.problems.append(
             "its gradient has the wrong sign: a step against it raises the exact loss"
         )
     elif not steady:
         finding.notes.append("the exact function is rough in it, so the agreement is a weak guide")
-    elif not estimated and (agreement < 0.15 or astray.sum() > 0.2):
-        worst = target.element(moving[int((weights * (1 - cosines)).argmax())].element)
+    elif costly:
+        return
+    elif agreement + 2 * error < 0.3:
         finding.problems.append(
-            f"its gradient does not follow the exact function, as at `{worst}`: it has the wrong sign "
-            "there, or belongs to another element"
+            "its gradient does not follow the exact function: it belongs to other elements"
         )
+    elif where := _part_with_wrong_sign(subject, target, step, trials, votes, strength):
+        finding.problems.append(f"its gradient has the wrong sign {where}")
+    elif fault := (
+        dead_element(subject, target, step, strength, votes.response)
+        or slope_misses_step(subject, target, step)
+        or wrong_axis(subject, target, step)
+    ):
+        finding.problems.append(fault)
 
 
-def _moves_both_ways(subject: Subject, target: Target, response: Response) -> bool:
-    direction = (
-        _GROWTH**2 * response.step * (torch.arange(target.size) == response.element).double()
+def _part_with_wrong_sign(
+    subject: Subject, target: Target, step: float, trials: int, votes: _Votes, strength: Tensor
+) -> str:
+    typical, fine = float(strength.square().sum() / strength.sum()), None
+    for name, groups in _groupings(target):
+        total, square, mass, count = (
+            torch.bincount(groups, each)
+            for each in (votes.total, votes.square, strength, torch.ones_like(strength))
+        )
+        # A surrogate may dip below zero far from its step, where it is weak.
+        wrong = (total < -_SURE * square.sqrt()) & (mass > 0.1 * typical * count)
+        if wrong.any():
+            # A large step smooths ripples away, which a gradient may rightly follow.
+            fine = fine or _vote(subject, target, step / _GROWTH**2, trials)
+            if (wrong := wrong & (torch.bincount(groups, fine.total) <= 0)).any():
+                return name(int(wrong.nonzero()[0]))
+    for output, mask in subject.small_parts(target):
+        votes = _vote(subject, target, step, min(trials, 48), mask)
+        if votes.total.sum() < -_SURE * votes.error:
+            return f"for `{output}`"
+    return ""
+
+
+def _groupings(target: Target) -> Iterator[tuple[Callable[[int], str], Tensor]]:
+    """Ways to sort the elements into groups: how to name a group, and the group of each element."""
+    point, shape = flat(target.tensor), target.tensor.shape
+    yield (
+        (lambda group: f"where `{target.name}` is {('negative', 'positive')[group]}"),
+        (point > 0).long(),
     )
-    return all(side.any() for side in subject.sides(target, direction))
+    places = torch.arange(target.size) // (1 + target.tensor.is_complex())
+    for axis, indices in enumerate(torch.unravel_index(places, shape) if len(shape) > 1 else ()):
+        yield (lambda group, axis=axis: f"in `{target.name}[{':, ' * axis}{group}]`"), indices  # type: ignore[misc]
+    yield (lambda group: f"at `{target.element(group)}`"), torch.arange(target.size)
 
 
-def _cosine(a: Tensor, b: Tensor) -> Tensor:
-    return ((a * b).sum(-1) / (a.norm(dim=-1) * b.norm(dim=-1))).nan_to_num(0)
-
-
-def _descent(subject: Subject, target: Target, step: float) -> tuple[float, float]:
-    """The share of an exact loss that the best step removes: against the gradient, and along it."""
-    point, finite = flat(target.tensor), subject.base.isfinite()
-    drops: list[Tensor] = []
-    for trial in range(2 * _TRIALS):
-        shift = (
-            step
-            * _GROWTH ** (1 + trial // _TRIALS)
-            * torch.randn(len(point), generator=subject.generator).double()
-        )
+def _descent(subject: Subject, target: Target, step: float, trials: int) -> float:
+    """The share of the squared distance to a nearby exact value that the best step removes."""
+    point, finite, drops = flat(target.tensor), subject.base.isfinite(), []
+    for shift in step * subject.noise(target, trials):
         goal = subject.value(target, point + shift)
         residual = (subject.base - goal).where(finite, 0)
-        if len(drops) == _TRIALS or not residual.isfinite().all() or not residual.any():
+        if not residual.isfinite().all() or not residual.any():
             continue
-        gradient = subject.gradients(target, residual[None] / residual.abs().max())
-        if gradient is None or not gradient.any():
-            continue
-        direction = gradient[0] * shift.norm() / gradient.norm()
-        losses = [
-            (subject.value(target, point + sign * size * direction) - goal)
-            .where(finite, 0)
-            .square()
-            .sum()
-            for sign in (-1, 1)
+        gradient = subject.gradient_or_zeros(target, residual / residual.abs().max())
+        direction = (gradient * shift.norm() / gradient.norm()).nan_to_num(0)
+        misses = [
+            (subject.value(target, point - size * direction) - goal).where(finite, 0)
             for size in _LINE_SEARCH
         ]
-        best = torch.stack(losses).nan_to_num(torch.inf).reshape(2, -1).amin(1)
-        drops.append((1 - best / residual.square().sum()).clamp(min=0))
-    against, along = torch.stack(drops).mean(0).tolist() if drops else (0.0, 0.0)
-    return against, along
+        best = torch.stack([each.square().sum() for each in misses]).nan_to_num(torch.inf).min()
+        drops.append(float((1 - best / residual.square().sum()).clamp(min=0)))
+    return sum(drops) / max(len(drops), 1)

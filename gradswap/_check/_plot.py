@@ -1,5 +1,6 @@
 """The picture of a gradient along one element."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from gradswap._names import listing
 from gradswap._protocol.layer import Layer
 from gradswap._protocol.stand_ins import evaluate
 
-from ._agreement import respond
+from ._agreement import ladder
 from ._subject import Subject, Target, flat
 
 _POINTS = 121
@@ -51,18 +52,12 @@ def _slice(subject: Subject, target: Target) -> tuple[int, int, Tensor]:
     point = flat(target.tensor)
     finite = point[point.isfinite()]
     central = (point - finite.median()).abs().argsort(stable=True)[:8].tolist()
-    response = next(filter(None, (respond(subject, target, index) for index in central)), None)
-    index, output = (
-        (response.element, int(response.near.abs().argmax())) if response else (central[0], 0)
-    )
+    found = (_response(subject, target, index) for index in central)
+    index, output, step = next(filter(None, found), (central[0], 0, 0.0))
     centre = float(point[index].nan_to_num(0, 0, 0))
-    radius = (
-        max(float((finite - centre).abs().max()), 3 * response.step if response else 0)
-        if len(finite) > 1
-        else 0
-    )
-    radius = radius or max(abs(centre) * 0.9, 3 * response.step if response else 1)
-    upstream = (torch.arange(len(subject.base)) == output).double()[None]
+    radius = max(float((finite - centre).abs().max()), 3 * step) if len(finite) > 1 else 0
+    radius = radius or max(abs(centre) * 0.9, 3 * step or 1)
+    upstream = (torch.arange(len(subject.base)) == output).double()
     layer = target.layer
 
     rows = []
@@ -77,17 +72,21 @@ def _slice(subject: Subject, target: Target) -> tuple[int, int, Tensor]:
         )
         if exact == exact:
             with subject.moved(target, point), subject.watching():
-                try:
-                    gradient = subject.gradients(target, upstream)
-                    slope = 0.0 if gradient is None else float(gradient[0, index])
-                except (
-                    GradSwapError
-                ):  # a refusal is a gap in the curve; the report gives its reason
-                    pass
+                with suppress(GradSwapError):  # a refusal is a gap; the report gives its reason
+                    slope = float(subject.gradient_or_zeros(target, upstream)[index])
                 if layer and layer.has_stand_in:
                     approximate = _approximate(subject, layer, output)
         rows.append([position, exact, approximate, slope])
     return index, output, torch.tensor(rows, dtype=torch.float64)
+
+
+def _response(subject: Subject, target: Target, index: int) -> tuple[int, int, float] | None:
+    """The element, the output that it moves most, and the smallest step that does so."""
+    for step in ladder(target):
+        change = subject.change(target, step * (torch.arange(target.size) == index)).nan_to_num(0)
+        if change.any():
+            return index, int(change.abs().argmax()), step
+    return None
 
 
 def _approximate(subject: Subject, layer: Layer, output: int) -> float:

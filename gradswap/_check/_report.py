@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ._subject import Subject
 
 
@@ -25,6 +28,25 @@ class Finding:
     def ok(self) -> bool:
         return not self.problems
 
+    def count_entries(self, rows: list[Tensor | None]) -> None:
+        """Take `arrives` and the shares from a few gradients."""
+        gradients = [each for each in rows if each is not None]
+        stacked = torch.stack(gradients) if gradients else torch.zeros(1, 1)
+        self.arrives, self.zero = bool(gradients), float((stacked == 0).all(0).double().mean())
+        self.not_finite = float((~stacked.isfinite()).any(0).double().mean())
+
+    def joined(self, other: "Finding") -> "Finding":
+        """With the verdict of one more call that takes this tensor. The figures are the worst call's."""
+        if other.agreement is not None and (
+            self.agreement is None or other.agreement < self.agreement
+        ):
+            self.agreement, self.descent = other.agreement, other.descent
+        if other.error is not None and (self.error is None or other.error > self.error):
+            self.error, self.worst = other.error, other.worst
+        self.problems += other.problems
+        self.notes = list(dict.fromkeys(self.notes + other.notes))
+        return self
+
     def __str__(self) -> str:
         facts = ["gradient arrives" if self.arrives else "no gradient"]
         if self.arrives:
@@ -45,7 +67,7 @@ class Finding:
 
 
 class Report:
-    """`findings` has one entry for each argument and captured parameter, by name."""
+    """`findings` has one entry by name for each argument and parameter, and for what decorated calls take."""
 
     def __init__(
         self, subject: Subject, routes: list[str], problems: list[str], findings: list[Finding]
@@ -77,6 +99,5 @@ class Report:
         """
         from ._plot import plot
 
-        return plot(
-            self._subject, name or min(self.findings.values(), key=lambda each: each.ok).name
-        )
+        names = [target.name for target in self._subject.targets]
+        return plot(self._subject, name or min(names, key=lambda each: self.findings[each].ok))

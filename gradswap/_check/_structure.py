@@ -15,8 +15,9 @@ from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import Layer
 from gradswap._protocol.stand_ins import evaluate
 from gradswap._state.reach import Reach
+from gradswap._state.reads import ReadWatch
 
-from ._subject import ReadWatch, Subject
+from ._subject import Subject
 
 
 def examine_structure(subject: Subject) -> tuple[list[str], list[str], dict[str, tuple[bool, str]]]:
@@ -35,6 +36,12 @@ def examine_structure(subject: Subject) -> tuple[list[str], list[str], dict[str,
             problems.append(
                 f"batching={call.exact.batching!r} is not true of `{call.exact.name}`: one part of "
                 "the input changes another part of the result. Leave it out."
+            )
+
+        if narrow := [each.dtype for each in call.outputs if each.dtype.itemsize == 1]:
+            problems.append(
+                f"`{call.exact.name}` returns {narrow[0]}, and autograd rounds its gradient to that "
+                "too. Cast back inside the function."
             )
 
         by_exact = _reads(call, lambda call=call: call.exact.call(call.plan, call.leaves))  # type: ignore[misc]
@@ -77,14 +84,14 @@ def _route(call: FlatCall, layer: Layer, part: RulePlan) -> str:
 
 
 def _remark(call: FlatCall, layer: Layer, part: RulePlan) -> str:
-    remark = layer.rule.explain(Call(call, part, layer.function, call.exact.function, True, {}))
+    remark = layer.rule.explain(Call(call, part, layer.function, None, True, {}))
     return remark and f"; {remark}"
 
 
 def _reads(call: FlatCall, run: Callable[[], Any]) -> set[int]:
-    with ReadWatch() as watch, torch.no_grad():
+    with ReadWatch(call.leaves) as watch, torch.no_grad():
         run()
-    return set(watch.read) - {id(leaf) for leaf in call.leaves}
+    return set(map(id, watch.parameters()))
 
 
 def _batching_holds(subject: Subject, call: FlatCall) -> bool:

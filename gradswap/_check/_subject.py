@@ -4,26 +4,31 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
+from gradswap._arguments.arrays import dense
 from gradswap._arguments.parameters import bind, read_signature
-from gradswap._arguments.plan import is_floating
-from gradswap._arguments.tree import flatten, frozen, leaves_of, paths, unflatten_each
+from gradswap._arguments.plan import is_floating, values_from
+from gradswap._arguments.tree import flatten, frozen, is_immutable, leaves_of, paths, unflatten_each
 from gradswap._decoration.swap import Swap, listening
+from gradswap._decoration.wrapper import wrap
 from gradswap._errors import GradSwapError
 from gradswap._names import name_of
 from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import Layer
 from gradswap._state.reach import Reach
+from gradswap._state.reads import ReadWatch
+
+_FEW = 8
 
 
 def flat(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().resolve_conj().cpu()
+    tensor = dense(tensor.detach()).resolve_conj().cpu()
     return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1).double()
 
 
@@ -39,6 +44,7 @@ class Target:
 
     name: str
     tensor: Tensor
+    outer_name: str = ""  # in the report on the function that made this call
     layer: Layer | None = None  # the one that takes it as it is, if any
 
     @property
@@ -50,35 +56,28 @@ class Target:
         return f"{self.name}[{', '.join(map(str, position))}]" if position else self.name
 
 
-class ReadWatch(TorchFunctionMode):
-    """Collects the trainable tensors that code touches."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.read: dict[int, Tensor] = {}
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") not in (
-            "__get__",
-            "is_complex",
-            "is_floating_point",
-            "dim",
-            "size",
-        ):
-            for leaf in leaves_of((args, kwargs)):
-                if is_floating(leaf) and leaf.requires_grad and leaf.is_leaf and leaf._base is None:
-                    self.read[id(leaf)] = leaf
-        return func(*args, **(kwargs or {}))
+def _detached(leaf: Any) -> Any:
+    return (
+        leaf.detach().clone().requires_grad_(leaf.requires_grad)
+        if isinstance(leaf, Tensor)
+        else frozen(leaf)
+    )
 
 
 class Subject:
     calls: list[tuple[Swap, FlatCall]]  # the decorated calls that one run makes
     outputs: list[Tensor]
     base: Tensor
+    is_last = True  # of the like calls that the whole function makes
 
     def __init__(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        takes_all: bool = True,
     ) -> None:
+        """With `takes_all`, every floating argument is a target if none requires a gradient."""
         self.function, self.count, self.keywords = function, len(args), tuple(kwargs)
         self.name = name_of(function)
         values = [*args, *kwargs.values()]
@@ -94,7 +93,9 @@ class Subject:
             for path in paths(tree, names.get(at, f"args[{at}]"))
         ]
 
-        choosy = any(is_floating(leaf) and leaf.requires_grad for leaf in self.leaves)
+        choosy = not takes_all or any(
+            is_floating(leaf) and leaf.requires_grad for leaf in self.leaves
+        )
         self.targets: list[Target] = []
         for index, leaf in enumerate(self.leaves):
             if is_floating(leaf) and leaf.numel() and (leaf.requires_grad or not choosy):
@@ -104,6 +105,7 @@ class Subject:
         self.reach = Reach(function, zip(spelled, self.leaves, strict=True))
         self._buffers: dict[tuple[Any, str], tuple[Tensor, Tensor]] = {}
         self._protect(self.reach)
+        self._graph: list[Tensor] | None = None  # the outputs of a run at the present point
         self.generator = torch.Generator().manual_seed(0)
 
     def _protect(self, reach: Reach) -> None:
@@ -155,10 +157,23 @@ class Subject:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        self.calls = []
+        self.calls, self._alike = [], dict[Any, list[Any]]()
 
         def note(swap: Swap, call: FlatCall) -> None:
+            if not torch.is_grad_enabled():  # inside another exact function
+                return
+            # Of calls that are alike, the first and the last stand for all.
+            kind = [
+                each.shape if isinstance(each, Tensor) else id(each)
+                for each in call.leaves
+                if not is_immutable(each)
+            ]
+            alike = self._alike.setdefault((swap, *kind), [])
+            alike[1:] = []
+            alike.append((swap, call, [_detached(each) for each in call.leaves]))
             self.calls.append((swap, call))
+            if len(alike) > 1:
+                return
             for function in (
                 swap.exact.function,
                 *[
@@ -173,49 +188,89 @@ class Subject:
         with listening(note):
             yield
 
-    def observe(self) -> None:
-        """Run once, to find the decorated calls and the parameters."""
-        with self.watching(), ReadWatch() as watch:
+    def observe(self, strict: bool = True) -> bool:
+        """Run once, to find the decorated calls and the parameters. False if there is nothing to check."""
+        with self.watching(), ReadWatch(self.leaves) as watch:
             self.outputs = self.run()
         if not self.calls:
             raise GradSwapError(
                 f"`{self.name}` calls no decorated function. Use torch.autograd.gradcheck for it."
             )
-        passed = {id(leaf): given for leaf, given in zip(self.leaves, self.given, strict=True)}
+        self._passed = passed = {
+            id(leaf): given for leaf, given in zip(self.leaves, self.given, strict=True)
+        }
         names = {
             id(tensor): name
             for reach in reversed(self.reaches)
             for name, tensor in reach.tensors().items()
         }
-        for key, tensor in watch.read.items():
+        for key, tensor in {id(each): each for each in watch.parameters()}.items():
             if key not in passed and tensor.numel():
                 name = names.get(key, f"parameter of shape {tuple(tensor.shape)}")
                 self.targets.append(
                     Target(name + "'" * sum(each.name == name for each in self.targets), tensor)
                 )
         if not self.targets or not sum(output.numel() for output in self.outputs):
+            if not strict:
+                return False
             raise GradSwapError(
                 f"`{self.name}` has no floating input or output to check. Pass it real data."
             )
         self.base = torch.cat(list(map(flat, self.outputs)))
         for target in self.targets:
             target.layer = self._layer_of(passed.get(id(target.tensor), target.tensor))
+        return True
+
+    def decorated_calls(self) -> list["Subject"]:
+        """A subject for each kind of decorated call that needs a gradient, on the arguments that it got."""
+        names = {
+            id(self._passed.get(id(each.tensor), each.tensor)): each.name for each in self.targets
+        }
+        subjects = []
+        for number, alike in enumerate(self._alike.values(), 1):
+            for at, (swap, call, leaves) in enumerate(alike, 1):
+                values, keywords = values_from(call.plan, leaves), call.plan.signature[0]
+                count = len(values) - len(keywords)
+                function = wrap(swap)
+                if swap.exact.method and count:
+                    function, values, count = MethodType(function, values[0]), values[1:], count - 1
+                subject = Subject(
+                    function,
+                    tuple(values[:count]),
+                    dict(zip(keywords, values[count:], strict=True)),
+                    False,
+                )
+                subject.is_last, subject._devices = at == len(alike), self._devices
+                if not subject.observe(strict=False):
+                    continue
+                given = [
+                    each
+                    for each in call.leaves
+                    if is_floating(each) and each.numel() and each.requires_grad
+                ]
+                tensors = [*given, *[each.tensor for each in subject.targets[len(given) :]]]
+                for target, tensor in zip(subject.targets, tensors, strict=True):
+                    target.outer_name = names.get(
+                        id(tensor), f"{target.name} of call {number}, `{swap.exact.name}`"
+                    )
+                subjects.append(subject)
+        return subjects
 
     def in_float64(self) -> "Subject":
-        """The same call on wider arguments, where the function takes them."""
-        leaves = [
-            leaf.detach()
-            .to(torch.promote_types(leaf.dtype, torch.float64))
-            .requires_grad_(leaf.requires_grad)
-            if is_floating(leaf)
-            else leaf
-            for leaf in self.leaves
-        ]
-        wide = Subject(self.function, *self._arguments(leaves))
-        wide._devices = self._devices
+        """The same call on wider arguments, where the function and the device take them."""
         try:
+            leaves = [
+                leaf.detach()
+                .to(torch.promote_types(leaf.dtype, torch.float64))
+                .requires_grad_(leaf.requires_grad)
+                if is_floating(leaf)
+                else leaf
+                for leaf in self.leaves
+            ]
+            wide = Subject(self.function, *self._arguments(leaves), False)
+            wide._devices = self._devices
             wide.observe()
-            wide.gradients(wide.targets[0], wide.random_upstreams(1))
+            wide.gradient(wide.targets[0], wide.random_upstreams(1)[0])
         except Exception:  # its own weights are narrower, say
             return self
         return wide
@@ -240,12 +295,12 @@ class Subject:
 
     @contextmanager
     def moved(self, target: Target, point: Tensor) -> Iterator[None]:
-        original = target.tensor.data
+        original, graph = target.tensor.data, self._graph
         try:
-            target.tensor.data = unflat(point, original)
+            target.tensor.data, self._graph = unflat(point, original), None
             yield
         finally:
-            target.tensor.data = original
+            target.tensor.data, self._graph = original, graph
 
     def value(self, target: Target, point: Tensor) -> Tensor:
         """The exact outputs there; NaN where the point is outside the function's domain."""
@@ -267,25 +322,52 @@ class Subject:
     def change(self, target: Target, direction: Tensor) -> Tensor:
         return torch.add(*self.sides(target, direction))
 
+    def noise(self, target: Target, count: int) -> Tensor:
+        return torch.randn(count, target.size, generator=self.generator).double()
+
+    def small_parts(self, target: Target) -> Iterator[tuple[str, Tensor]]:
+        """Masks for each of several outputs, and for each of an output's few columns."""
+        sizes = [len(flat(each)) for each in self.outputs]
+        owner = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
+        for at, output in enumerate(self.outputs[:_FEW]):
+            name, width = f"output[{at}]" if len(sizes) > 1 else "output", (1, *output.shape)[-1]
+            if len(sizes) > 1:
+                yield name, owner == at
+            if (
+                1 < width <= _FEW
+                and output.shape != target.tensor.shape
+                and not output.is_complex()
+            ):
+                columns = (torch.arange(len(owner)) - sum(sizes[:at])) % width
+                yield from (
+                    (f"{name}[..., {each}]", (owner == at) & (columns == each))
+                    for each in range(width)
+                )
+
     def random_upstreams(self, count: int) -> Tensor:
-        count = max(4, min(count, 2**24 // len(self.base)))
         noise = torch.randn(count, len(self.base), generator=self.generator)
         return noise.bfloat16().double() * self.base.isfinite()  # exact in every dtype
 
-    def gradients(self, target: Target, upstreams: Tensor) -> Tensor | None:
-        """The target's gradient for each row of upstream gradients; None if it does not arrive."""
-        outputs = self.run()
-        sizes = [len(flat(output)) for output in outputs]
-        live = [index for index, output in enumerate(outputs) if output.requires_grad]
-        rows = []
-        for upstream in upstreams if live else ():
-            parts = upstream.split(sizes)
-            seeds = [unflat(parts[index], outputs[index]) for index in live]
-            roots = [outputs[index] for index in live]
-            (gradient,) = torch.autograd.grad(
-                roots, target.tensor, seeds, retain_graph=True, allow_unused=True
-            )
-            if gradient is None:
-                return None
-            rows.append(flat(gradient.to_dense()))
-        return torch.stack(rows) if rows else None
+    def gradients_of(self, targets: list[Target], upstream: Tensor) -> list[Tensor | None]:
+        """None where a gradient does not arrive."""
+        if self._graph is None:
+            self._graph = self.run()
+        parts = upstream.split([each.numel() * (1 + each.is_complex()) for each in self._graph])
+        live = [
+            (each, unflat(part, each))
+            for each, part in zip(self._graph, parts, strict=True)
+            if each.requires_grad
+        ]
+        if not live:
+            return [None] * len(targets)
+        roots, seeds = zip(*live, strict=True)
+        tensors = [target.tensor for target in targets]
+        found = torch.autograd.grad(roots, tensors, seeds, retain_graph=True, allow_unused=True)
+        return [None if each is None else flat(each) for each in found]
+
+    def gradient(self, target: Target, upstream: Tensor) -> Tensor | None:
+        return self.gradients_of([target], upstream)[0]
+
+    def gradient_or_zeros(self, target: Target, upstream: Tensor) -> Tensor:
+        found = self.gradient(target, upstream)
+        return torch.zeros(target.size, dtype=torch.float64) if found is None else found

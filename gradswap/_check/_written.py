@@ -3,33 +3,84 @@
 import math
 
 import torch
+from torch import Tensor
 
 from ._report import Finding
-from ._subject import Subject, flat
+from ._subject import Subject, Target, flat
 
 _ELEMENTS, _DIRECTIONS = 200, 4
 
 
-def judge_written(subject: Subject, name: str, finding: Finding) -> bool:
-    """False where differences say nothing: in half precision, or for a function made of steps."""
-    subject = subject.in_float64()
-    target = next(each for each in subject.targets if each.name == name)
+def judge_written(subject: Subject, target: Target, finding: Finding, trials: int) -> bool:
+    """For a rule that claims the true derivative. False where differences say nothing."""
+    if target.layer is None or not target.layer.traits.derivative:
+        return False
+    wide = subject.in_float64()
+    twin = next(each for each in wide.targets if each.name == target.name)
+    error, is_noisy = _at_wide_steps(wide, twin)
+    if (is_noisy or target.layer.traits.costly) and error is not None:
+        finding.error, finding.worst = error, "a random direction"
+        if error > 0.5:
+            finding.problems.append(f"its gradient is {error:.0%} off, against wide steps")
+        return True
+    if not target.layer.traits.costly and _at_fine_steps(
+        wide, twin, finding, max(4, min(trials // 8, _ELEMENTS))
+    ):
+        return True
+    finding.notes.append("finite differences say nothing here, so it is judged as an approximation")
+    return False
+
+
+def _sizes(point: Tensor) -> Tensor:
+    sizes = point.abs().nan_to_num(1, 1)
+    return sizes.clamp(min=0.1 * float(sizes.median()) or 0.1)
+
+
+def _at_wide_steps(subject: Subject, target: Target) -> tuple[float | None, bool]:
+    """The gradient's error at steps that outweigh a solver's noise, and whether there is any."""
+    directions = subject.noise(target, _DIRECTIONS).sign() * _sizes(flat(target.tensor))
+
+    def slopes(step: float) -> Tensor:
+        return torch.stack(
+            [subject.change(target, step * each) / (2 * step) for each in directions]
+        )
+
+    for step in (5e-3, 4e-2):
+        near = slopes(step)
+        if (doubt := float((near - slopes(2 * step)).norm() / near.norm())) < 0.2:
+            break
+    else:
+        return None, False
+    fine, upstreams = slopes(1e-5), subject.random_upstreams(_DIRECTIONS)
+    claimed = (
+        directions @ torch.stack([subject.gradient_or_zeros(target, each) for each in upstreams]).T
+    )
+    measured = near @ upstreams.T
+    eps = max(torch.finfo(tensor.dtype).eps for tensor in (target.tensor, *subject.outputs))
+    is_noisy = (
+        eps < 1e-10
+        and bool(fine.any())
+        and (fine - near).norm() / near.norm() > max(1e-3, 5 * doubt)
+    )
+    return float((claimed - measured).norm() / measured.norm()), bool(is_noisy)
+
+
+def _at_fine_steps(subject: Subject, target: Target, finding: Finding, elements: int) -> bool:
     # Weighted so that a large output hides no other.
     values = [flat(each).nan_to_num(0, 0, 0).abs() for each in subject.outputs]
     weights = torch.cat(
         [torch.full_like(each, 2.0 ** -math.frexp(float(each.mean()))[1]) for each in values]
     )
-    upstreams = subject.random_upstreams(16) * weights
-    sketch = subject.gradients(target, upstreams)
+    upstreams = subject.random_upstreams(min(16, elements)) * weights
+    sketch = torch.stack([subject.gradient_or_zeros(target, each) for each in upstreams])
     eps = max(torch.finfo(tensor.dtype).eps for tensor in (target.tensor, *subject.outputs))
-    if eps > 1e-6 or sketch is None:
+    if eps > 1e-6:
         return False
     point = flat(target.tensor)
-    sizes = point.abs().nan_to_num(1, 1)
-    steps = eps ** (1 / 3) * sizes.clamp(min=0.1 * float(sizes.median()) or 0.1)
-    chosen = torch.randperm(target.size, generator=subject.generator)[:_ELEMENTS].tolist()
+    steps = eps ** (1 / 3) * _sizes(point)
+    chosen = torch.randperm(target.size, generator=subject.generator)[:elements].tolist()
     # Too many elements to try each: a few random directions cover the rest.
-    probes: list[int | None] = [*chosen, *[None] * _DIRECTIONS * (target.size > _ELEMENTS)]
+    probes: list[int | None] = [*chosen, *[None] * _DIRECTIONS * (target.size > elements)]
 
     claimed, measured, doubt = [], [], []
     for index in probes:

@@ -24,7 +24,7 @@ class GradFrom(nn.Module):
     tensor([-1.])
 
     The exact function and the rule are its children `exact` and `rule`, where they are modules.
-    It also loads checkpoints of the undecorated module, and passes on its attributes.
+    It shares checkpoints with the undecorated module, both ways, and passes on its attributes.
     """
 
     def __init__(
@@ -92,20 +92,32 @@ class GradFrom(nn.Module):
             [self.swap.exact.name, *[rule.name for rule in self.swap.exact.spec.rules]]
         )
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The exact module's entries keep their own keys, so that it can load them undecorated."""
+        state, prefix = super().state_dict(*args, **kwargs), kwargs.get("prefix", "")
+        for key in self._plain_keys():
+            if (inner := f"{prefix}exact.{key}") in state:
+                state[prefix + key] = state.pop(inner)
+        return state
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if (exact := self._modules.get("exact")) is not None:
-            own = self.state_dict()
-            if plain := [
-                key for key in exact.state_dict() if key not in own and prefix + key in state_dict
-            ]:
-                state_dict |= {
-                    f"{prefix}exact.{key}": state_dict.pop(prefix + key) for key in plain
-                }
-                # A checkpoint from before the swap knows nothing of the rule.
-                for key, value in own.items():
-                    if not key.startswith("exact."):
-                        state_dict.setdefault(prefix + key, value)
+        if plain := [key for key in self._plain_keys() if prefix + key in state_dict]:
+            state_dict |= {f"{prefix}exact.{key}": state_dict.pop(prefix + key) for key in plain}
+            # A checkpoint from before the swap knows nothing of the rule.
+            rules = {
+                key: value
+                for key, value in super().state_dict().items()
+                if not key.startswith("exact.")
+            }
+            if not any(prefix + key in state_dict for key in rules):
+                state_dict |= {prefix + key: value for key, value in rules.items()}
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _plain_keys(self) -> list[str]:
+        """The exact module's keys, less any that would pass for one of our children."""
+        exact = self._modules.get("exact")
+        keys = () if exact is None else exact.state_dict()
+        return [key for key in keys if key.partition(".")[0] not in self._modules]
 
 
 def _child_name(index: int) -> str:

@@ -15,13 +15,16 @@ from gradswap._arguments.planner import make_plan
 from gradswap._arguments.tree import entries
 from gradswap._backward.derivative import Unserved
 from gradswap._eager import route as eager
+from gradswap._errors import GradSwapError
 from gradswap._protocol.exact import Exact
 from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import Layer, spec_for
 from gradswap._protocol.rule import Rule
 from gradswap._rules.approximation import Approximation
+from gradswap._runtime import dynamo
 from gradswap._runtime.internals import dynamo_watches, intercepted
 from gradswap._transforms import route as transforms
+from gradswap._transforms.bridge import refuse
 from gradswap._transforms.symbolic import as_one_node, proxy_among
 
 _MAX_PLANS = 64
@@ -63,14 +66,19 @@ class Swap:
         )
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any], copied: bool = False) -> Any:
         exact = self.exact
+        if exact.default_tables and not is_dynamo_compiling() and exact.has_new_defaults():
+            exact = self._read_defaults_again()
+        if exact.in_place and not copied and args and isinstance(args[0], Tensor):
+            # The function works on a copy, so that autograd sees the write into the original.
+            return args[0].copy_(self.call((args[0].clone(), *args[1:]), kwargs, copied=True))
         for name, position, default in exact.tensor_defaults:
             if position is None or position >= len(args):
                 kwargs.setdefault(name, default)
         values = (*args, *kwargs.values()) if kwargs else args
         if is_dynamo_compiling():
-            return transforms.trace(exact, self.layers, values, tuple(kwargs))
+            return self._trace(args, kwargs, copied)
 
         key: tuple[Any, ...] = tuple(kwargs) if kwargs else ()
         for value in values:
@@ -78,7 +86,7 @@ class Swap:
             key += (value.dtype if kind in PLAIN_TENSORS else kind,)
         if intercepted():
             if dynamo_watches():  # after a graph break
-                return _outside_dynamo()(self, args, kwargs)
+                return _outside_dynamo()(self, args, kwargs, copied)
             return transforms.run(self._bind(values, tuple(kwargs), key), self.layers)
         if (plan := self._plans.get(key)) is not None:
             call = FlatCall(exact, plan, values)
@@ -91,6 +99,27 @@ class Swap:
         if (listener := _listener.get()) is not None:
             listener(self, call)
         return eager.run(call, self.layers, values)
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], copied: bool) -> Any:
+        # After a graph break inside `try`, Dynamo runs this whole method as plain Python. That is
+        # what we need, since constants such as the plan do not survive a break.
+        try:
+            if is_dynamo_compiling():
+                if self.exact.has_new_defaults():
+                    dynamo.graph_break()
+                return transforms.trace(
+                    self.exact, self.layers, (*args, *kwargs.values()), tuple(kwargs)
+                )
+        except GradSwapError as error:
+            refuse(error.args[0])
+        return _outside_dynamo()(self, args, kwargs, copied)
+
+    def _read_defaults_again(self) -> Exact:
+        old = self.exact
+        vars(self).update(
+            vars(Swap(Exact(old.function, old.method, **old.options), self.decorations))
+        )
+        return self.exact
 
     def _bind(self, values: tuple[Any, ...], keywords: tuple[str, ...], key: Any) -> FlatCall:
         leaves, signature = describe(values, keywords, self.exact.method)

@@ -89,7 +89,7 @@ def differentiate(
         _usage.clear()
     calls, work = _usage.get(key, (0, 0))
     _usage[key] = calls, work = calls + 1, work + size + _CALL_WORK
-    if calls < HOT_CALLS or work < HOT_WORK:
+    if calls < HOT_CALLS or work < HOT_WORK or _is_capturing(saved[0]):
         return recompute(saved, upstream, wanted), None
     repeated = _traces[family, form] >= _CONSTANTS_PER_SHAPE
     drifting = repeated or _traces[family] >= _VARIANTS
@@ -109,6 +109,11 @@ def differentiate(
         return gradients, None
     finally:
         _tracing.release()
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is being captured, during which nothing may compile."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _derive(
@@ -150,6 +155,7 @@ def _fused(graph: fx.Graph, inputs: list[Tensor]) -> Callable[..., Gradients]:
             ) from error
     for node in graph.nodes:
         node.meta.clear()
-    return internals.inductor_compile(
-        fx.GraphModule({}, graph), [separate(each) for each in inputs]
-    )
+    inputs = [separate(each) for each in inputs]
+    kernel = internals.inductor_compile(fx.GraphModule({}, graph), inputs)
+    kernel(*inputs)  # its first run loads and tunes it, which a CUDA graph could not capture
+    return kernel

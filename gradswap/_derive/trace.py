@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.dlpack import from_dlpack
 
 from gradswap._arguments.arrays import ConversionWatch
 from gradswap._protocol.flat_call import Gradients
@@ -50,16 +52,8 @@ def trace(
 
 
 def separate(tensor: Tensor) -> Tensor:
-    """A copy with the same strides, so that one tensor passed twice counts as two."""
-    extent = 1 + sum(
-        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
-    return (
-        tensor.detach()
-        .as_strided((extent,), (1,))
-        .clone()
-        .as_strided(tensor.shape, tensor.stride())
-    )
+    """The same memory as a storage of its own, so that one tensor passed twice counts as two."""
+    return from_dlpack(tensor.detach())
 
 
 class _Recorder(internals.DispatchMode):
@@ -67,7 +61,7 @@ class _Recorder(internals.DispatchMode):
         super().__init__()
         self.graph, self.sound = fx.Graph(), True
         self._nodes: dict[Any, fx.Node] = {}
-        self._makers: dict[Any, fx.Node] = {}  # by storage, which this keeps alive and so unique
+        self._makers: dict[Any, fx.Node] = {}  # by storage
         for index, tensor in enumerate(inputs):
             self._note(tensor, self.graph.placeholder(f"input{index}"), temporary=False)
 
@@ -94,7 +88,7 @@ class _Recorder(internals.DispatchMode):
             if internals.schema_of(func).is_mutable:
                 # A write is safe to repeat only into a temporary that has no views.
                 self.sound = result is args[0] and node_args[0].meta["temporary"]
-                del self._makers[result.untyped_storage()]
+                del self._makers[_storage(result)]
             if isinstance(result, Tensor):
                 self._note(result, node)
             for index, each in enumerate(() if isinstance(result, Tensor) else results):
@@ -111,7 +105,7 @@ class _Recorder(internals.DispatchMode):
         return node
 
     def _note(self, tensor: Tensor, node: fx.Node, temporary: bool = True) -> None:
-        maker = self._makers.setdefault(tensor.untyped_storage(), node)
+        maker = self._makers.setdefault(_storage(tensor), node)
         if maker is not node and self._nodes.get(_identity(tensor)):
             return  # a view that changes nothing
         node.meta["tensor"] = meta_of(tensor)
@@ -121,7 +115,12 @@ class _Recorder(internals.DispatchMode):
 
 def _identity(tensor: Tensor) -> Any:
     """Autograd makes new tensor objects for the same data, so `id` will not do."""
-    return tensor.untyped_storage(), tensor.storage_offset(), meta_of(tensor)
+    return _storage(tensor), tensor.storage_offset(), meta_of(tensor)
+
+
+def _storage(tensor: Tensor) -> StorageWeakRef:
+    """It stays unique while it is held, and lets the memory go."""
+    return StorageWeakRef(tensor.untyped_storage())
 
 
 def _is_repeatable(func: Any, results: list[Any]) -> bool:

@@ -22,6 +22,7 @@ from gradswap._runtime.context import PLAIN, Context, is_unusual
 from gradswap._runtime.internals import backward_is_watched
 from gradswap._state.capture import Capture, fingerprint
 from gradswap._state.reach import Reach
+from gradswap._state.reads import leaves_of_graph
 
 _MAX_RECENT = 8
 
@@ -41,9 +42,10 @@ def defer(call: FlatCall, layer: Layer, part: RulePlan, capture: Capture) -> Nod
         or deferred.capture is not capture
         or deferred.part is not part
         or deferred.exact is not call.exact
-        or deferred.layout is not call.layout
+        or (deferred.layout is not call.layout and deferred.layout != call.layout)
         or deferred.context != context
         or (part.others and not deferred.has_constants(leaves))
+        or (deferred.reads_output and not deferred.has_plain_results(call))
     ):
         layer.deferred = deferred = _Deferred(call, layer, part, context, capture)
     just_inputs = part.served == part.tensors and not deferred.reads_output
@@ -79,6 +81,13 @@ class _Deferred(Recompute):
             if self.capture.is_current():  # another thread may have rebound a variable
                 return result
         return self.rule.stand_in(BaseCall(call, self.part, self.capture.function))
+
+    def has_plain_results(self, call: FlatCall) -> bool:
+        """Whether the parts of the result that are not tensors are the same as before."""
+        return all(
+            was is Tensor or was is now
+            for was, now in zip(self.skeleton, call.results, strict=True)
+        )
 
     def has_constants(self, leaves: Sequence[Any]) -> bool:
         for leaf in self.part.others:  # noqa: SIM110 (a generator is slower)
@@ -147,13 +156,10 @@ class _Promised(Recompute):
                 stack.callback(table.__setitem__, name, table[name])
                 table[name] = by_key[key]
             result = super().evaluate(call, aliases)
-        seen, pending = {None, *_graph_nodes(aliases)}, _graph_nodes(leaves_of(result))
-        while pending:
-            if (node := pending.pop()) not in seen:
-                seen.add(node)
-                if hasattr(node, "variable"):
-                    raise self._stray(f"a tensor of shape {tuple(node.variable.shape)}")
-                pending += [following for following, _ in node.next_functions]
+        for leaf in leaves_of_graph(
+            _graph_nodes(leaves_of(result)), {*_graph_nodes(aliases)}
+        ).values():
+            raise self._stray(f"a tensor of shape {tuple(leaf.shape)}")
         return result
 
     def _stray(self, what: str) -> GradSwapError:

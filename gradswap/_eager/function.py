@@ -6,11 +6,14 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
 from gradswap._errors import GradSwapError
 from gradswap._protocol.flat_call import Backward, Gradients
 from gradswap._runtime import internals
+from gradswap._runtime.internals import functorch_active, keeps_graph, saved_tensor_hooks
+from gradswap._runtime.witness import SMALL, agrees, witness_of
 
 MAX_CLASSES = 1024
 
@@ -33,35 +36,55 @@ def generated(name: str, signature: str, inputs: int, outputs: int) -> Callable[
         ctx.run, saved, results = given
         if saved:
             ctx.save_for_backward(*saved)
+            ctx.witnesses = witnesses = []
+            for tensor in saved:
+                witnesses.append(tensor.clone() if tensor.numel() <= SMALL else witness_of(tensor))
+            if saved_tensor_hooks(True):
+                ctx.run = _watching(ctx.run, saved, name)
         if outputs == 1:
             return results[0]
         ctx.set_materialize_grads(False)
         return tuple(results)
 
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.run is unchanged:
+        if (run := ctx.run) is unchanged:
             return None, upstream[0]
+        if is_dynamo_compiling():  # compiled autograd, which must not trace a rule
+            return torch.compiler.disable(backward)(ctx, *upstream)
         try:
             saved = ctx.saved_tensors
         except RuntimeError as error:
             if "inplace" in str(error):
-                raise changed_in_place(name) from error
+                raise GradSwapError(changed) from error
             raise
         wanted = (True,) if inputs == 1 else internals.requested(ctx)
         if True not in wanted:
             return (None,) * (1 + inputs)
-        return None, *ctx.run(saved, upstream, wanted)
+        if saved:
+            # Whole copies serve in the tensors' place, unless the pass needs their graph.
+            replaces = not (is_grad_enabled() or functorch_active())
+            witnesses, ctx.witnesses = (
+                ctx.witnesses,
+                ctx.witnesses.copy() if keeps_graph() else None,
+            )
+            for at, tensor in enumerate(saved):
+                if not replaces or tensor.numel() > SMALL:
+                    if not agrees(tensor, witnesses[at], changed):
+                        raise GradSwapError(changed)
+                    witnesses[at] = tensor
+            saved = witnesses
+        return None, *run(saved, upstream, wanted)
 
+    changed = _changed_in_place(name)
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return internals.lean_apply(type(re.sub(r"\W", "", name), (torch.autograd.Function,), members))
 
 
-def merge(nodes: list[Node | None]) -> Node | None:
-    present = list(filter(None, nodes))
-    if len(present) < 2:
-        return present[0] if present else None
+def merge(nodes: Sequence[Node]) -> Node:
+    if len(nodes) == 1:
+        return nodes[0]
     parts, inputs, saved = [], list[Tensor](), list[Tensor]()
-    for more_inputs, more_saved, part in present:
+    for more_inputs, more_saved, part in nodes:
         asked = slice(len(inputs), len(inputs) + len(more_inputs))
         parts.append((part, asked, slice(len(saved), len(saved) + len(more_saved))))
         inputs += more_inputs
@@ -77,22 +100,22 @@ def merge(nodes: list[Node | None]) -> Node | None:
     return inputs, saved, backward
 
 
-def watching(inner: Backward, saved: Sequence[Tensor], name: str) -> Backward:
-    """Restore the check for in-place changes, which saved-tensor hooks switch off."""
-    witnesses = [internals.version_witness(tensor) for tensor in saved]
-    everything = range(len(witnesses))
-    before = internals.versions(witnesses, everything)
+def _watching(inner: Backward, saved: Sequence[Tensor], name: str) -> Backward:
+    """Restore the check of versions, which saved-tensor hooks switch off."""
+    counters = [internals.version_witness(tensor) for tensor in saved]
+    everything = range(len(counters))
+    before = internals.versions(counters, everything)
 
     def backward(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
-        if before != internals.versions(witnesses, everything):
-            raise changed_in_place(name)
+        if before != internals.versions(counters, everything):
+            raise GradSwapError(_changed_in_place(name))
         return inner(saved, upstream, wanted)
 
     return backward
 
 
-def changed_in_place(name: str) -> GradSwapError:
-    return GradSwapError(
+def _changed_in_place(name: str) -> str:
+    return (
         f"An input of `{name}` was changed in place after the call, and backward needs its old "
         "value. Change it out of place (`v = v - spike(v)`), pass a clone, or give an "
         "approximation defer=False, which keeps its own copy."

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradswap._arguments.outputs import cast_like, line_up
 from gradswap._arguments.plan import RulePlan
+from gradswap._errors import GradSwapError
 from gradswap._protocol.call import BaseCall
 from gradswap._protocol.flat_call import FlatCall, Gradients
 from gradswap._protocol.layer import Layer
@@ -58,7 +59,7 @@ class Recompute:
         internals.set_grad_enabled(True)
         part, leaves, tensors = self.part, self.constants.copy(), iter(saved)
         for leaf, tensor in zip(part.tensors, tensors, strict=False):
-            leaves[leaf] = tensor.detach() if leaf in part.unserved else tensor
+            leaves[leaf] = tensor.detach() if leaf in part.unserved and not connected else tensor
         results = self.skeleton
         if self.reads_output:
             results = [next(tensors).detach() if each is Tensor else each for each in results]
@@ -78,6 +79,11 @@ class Recompute:
         for root, seed in zip(
             line_up(result, self.layout, shapes, part.title), upstream, strict=True
         ):
+            if root is None and seed is not None:
+                raise GradSwapError(
+                    f"{part.title}: the approximation gives None for an output on some calls only. "
+                    "Pass defer=False."
+                )
             if root is not None and seed is not None and root.requires_grad:
                 roots.append(cast_like(root, seed))
                 seeds.append(seed)

@@ -7,38 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor, is_grad_enabled
 
-from gradswap._arguments.outputs import (
-    SINGLE,
-    StandIns,
-    convert,
-    has_tensor,
-    rebuild,
-    require_tensor_argument,
-)
-from gradswap._arguments.plan import PLAIN_TENSORS, RulePlan
+from gradswap._arguments.arrays import dense
+from gradswap._arguments.outputs import SINGLE, StandIns, convert, has_tensor, rebuild
+from gradswap._arguments.plan import RulePlan
 from gradswap._backward.derivative import Wiring
+from gradswap._backward.parameters import complaint_for, insisting
 from gradswap._backward.residuals import Residuals, observe, saved_tensors, variables_of
 from gradswap._eager.deferred import defer, defer_on_promise
-from gradswap._eager.function import Node, generated, merge, unchanged, watching
+from gradswap._eager.function import Node, generated, merge, unchanged
+from gradswap._eager.recorded import record, unreached
 from gradswap._errors import GradSwapError
-from gradswap._protocol.call import BaseCall
 from gradswap._protocol.flat_call import FlatCall, Gradients
 from gradswap._protocol.layer import Layer
-from gradswap._protocol.stand_ins import isolated, lined_up, native_leaves, native_stand_ins
+from gradswap._protocol.stand_ins import native_leaves, native_stand_ins
 from gradswap._runtime import internals
-from gradswap._runtime.internals import (
-    any_autocast,
-    is_private,
-    saved_tensor_hooks,
-    set_grad_enabled,
-    versions,
-)
+from gradswap._runtime.internals import any_autocast, is_private, set_grad_enabled, versions
+
+# A rule's part of the graph: a node for all outputs, or a stand-in for each.
+Source = Node | StandIns | None
 
 
 def run(call: FlatCall, layers: Sequence[Layer], values: Sequence[Any]) -> Any:
     exact, plan, enabled = call.exact, call.plan, is_grad_enabled()
     result = _call_exact(call, values) if enabled else exact.call(plan, call.leaves, values)
-    parts, node = plan.parts, None
+    parts, native = plan.parts, None
     # Detaching drops our own reference to a result, so that `is_private` sees only others'.
     if type(result) is Tensor and plan.native is None and result.is_floating_point():
         result = result.data  # a quicker detach
@@ -49,8 +41,7 @@ def run(call: FlatCall, layers: Sequence[Layer], values: Sequence[Any]) -> Any:
     else:
         call.finish(*convert(result, call.leaves, exact.name))
         if enabled and plan.native is not None:
-            stand_ins, parts = native_stand_ins(call, result)
-            node = _through(stand_ins)
+            native, parts = native_stand_ins(call, result)
         result = [each.detach() if isinstance(each, Tensor) else each for each in call.results]
         call.finish(result, call.layout)
         call.finish([_private(each) for each in result], call.layout)
@@ -59,25 +50,22 @@ def run(call: FlatCall, layers: Sequence[Layer], values: Sequence[Any]) -> Any:
         observe(call, layers[part.rule], part)
     outputs = call.outputs
     if enabled and outputs:
-        if node is None and len(parts) == 1:
-            node = _node(call, layers[parts[0].rule], parts[0])
+        if native is None and len(parts) == 1:
+            sources = [_source(call, layers[parts[0].rule], parts[0])]
         else:
-            node = merge([node, *[_node(call, layers[part.rule], part) for part in parts]])
-    if node is not None:
-        inputs, saved, backward = node
-        if saved and saved_tensor_hooks(True):
-            backward = watching(backward, saved, exact.name)
-        apply = generated(exact.name, plan.key, len(inputs), len(outputs))
-        tied = apply((backward, saved, outputs), *inputs)
-        outputs = tied if len(outputs) > 1 else [tied]
-        if saved and plan.saves_outputs:  # the caller may still change its copy in place
-            outputs = [output.clone() for output in outputs]
+            sources = [native, *[_source(call, layers[part.rule], part) for part in parts]]
+        if call.watch is not None and (missed := unreached(call, sources)):
+            sources.append(_insisting(call, missed))
+        if len(sources) == 1 and type(sources[0]) is tuple:
+            outputs = _tie(call, sources[0], outputs)
+        else:
+            outputs = _tie_each(call, sources)
     return outputs[0] if call.layout is SINGLE else rebuild(call.layout, call.results, outputs)
 
 
 def _call_exact(call: FlatCall, values: Sequence[Any]) -> Any:
     """The exact result, with no graph unless the function keeps its own gradient."""
-    exact, plan, leaves = call.exact, call.plan, call.leaves
+    plan, leaves = call.plan, call.leaves
     try:
         before = plan.watched and versions(leaves, plan.watched)
     except RuntimeError:  # inference tensors can be neither watched nor saved
@@ -86,7 +74,7 @@ def _call_exact(call: FlatCall, values: Sequence[Any]) -> Any:
     if plan.freezes:
         call.freeze()
     if plan.native is not None:
-        result = exact.call(plan, native_leaves(plan, leaves))
+        result = call.run_exact(native_leaves(plan, leaves), None)
     else:
         # Autocast would cache weights cast without a graph, and hand them to whatever comes next.
         caching = any_autocast() and torch.is_autocast_cache_enabled()
@@ -94,89 +82,35 @@ def _call_exact(call: FlatCall, values: Sequence[Any]) -> Any:
             set_grad_enabled(False)
             if caching:
                 torch.set_autocast_cache_enabled(False)
-            result = exact.call(plan, leaves, values)
+            result = call.run_exact(leaves, values)
         finally:
             set_grad_enabled(True)
             if caching:
                 torch.set_autocast_cache_enabled(True)
     if plan.watched and before != versions(leaves, plan.watched):
         raise GradSwapError(
-            f"`{exact.name}` wrote into an argument that its gradient is computed from. "
+            f"`{call.exact.name}` wrote into an argument that its gradient is computed from. "
             "Let it work on a clone, or out of place."
         )
     return result
 
 
-def _node(call: FlatCall, layer: Layer, part: RulePlan) -> Node | None:
-    """One rule's part of the graph; None if nothing needs its gradient."""
+def _source(call: FlatCall, layer: Layer, part: RulePlan) -> Source:
+    """None if nothing needs this rule's gradient."""
     if not layer.has_stand_in:
         return _in_backward(call, layer, part)
     promised = layer.traits.defer
-    if promised is not False:
+    # An output whose stand-in is None needs no gradient, so several wait only once a run has shown none.
+    if promised is not False and (len(call.outputs) == 1 or layer.serves_every_output):
         capture = layer.capture()
         if not capture.reason and not part.mutable:
             return defer(call, layer, part, capture)
         if promised and (node := defer_on_promise(call, layer, part)):
             return node
-    return _record(call, layer, part)
-
-
-def _record(call: FlatCall, layer: Layer, part: RulePlan) -> Node | None:
-    """Run the stand-in now, under autograd."""
-    leaves, output = call.leaves, call.outputs[0]
-    if not layer.spec.reads_arguments:  # it depends on nothing but the tensors that it serves
-        for leaf in part.served:
-            if leaves[leaf].requires_grad:
-                break
-        else:
-            require_tensor_argument(call.plan, leaves, part.title)
-            return None
-        result = layer.rule.stand_in(BaseCall(call, part, layer.function))
-    else:
-        copies = layer.writes or bool(saved_tensor_hooks(True))
-        copied = [
-            leaf for leaf in part.tensors if copies or _may_be_reset(leaves[leaf], output, layer)
-        ]
-        seen = isolated(call, part, copied)
-        before = versions(seen.leaves, part.tensors)
-        result = layer.rule.stand_in(BaseCall(seen, part, layer.function))
-        if not copies and before != versions(seen.leaves, part.tensors):
-            raise GradSwapError(
-                f"{part.title}: the approximation wrote into an argument. Let it work out of "
-                "place, or on a clone."
-            )
-    if (
-        call.layout is SINGLE
-        and type(result) in PLAIN_TENSORS
-        and result.requires_grad
-        and result.dtype is output.dtype
-        and result.is_same_size(output)
-    ):
-        return (result,), (), unchanged
-    return _through(lined_up(call, layer, part, result))
-
-
-def _may_be_reset(tensor: Tensor, output: Tensor, layer: Layer) -> bool:
-    """Whether to record on a copy, so that `v -= spike(v)` works. Parameters are never copied."""
-    if layer.traits.defer is False:
-        return tensor.grad_fn is not None or not tensor.requires_grad
-    # A copy no larger than the output costs less than the detach trick's arithmetic.
-    return tensor.grad_fn is not None and tensor.numel() <= output.numel()
-
-
-def _through(stand_ins: StandIns) -> Node | None:
-    """Hand each output's gradient to its stand-in."""
-    live = {
-        at: each for at, each in enumerate(stand_ins) if each is not None and each.requires_grad
-    }
-    indices = list(live)
-    if not live:
-        return None
-    return list(live.values()), (), lambda saved, upstream, wanted: [upstream[at] for at in indices]
+    return record(call, layer, part)
 
 
 def _in_backward(call: FlatCall, layer: Layer, part: RulePlan) -> Node | None:
-    require_tensor_argument(call.plan, call.leaves, part.title)
     inputs = [call.leaves[leaf] for leaf in part.served]
     if not any(tensor.requires_grad for tensor in inputs):
         return None
@@ -186,7 +120,7 @@ def _in_backward(call: FlatCall, layer: Layer, part: RulePlan) -> Node | None:
 
     def backward(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
         filled = [
-            torch.zeros(shape, dtype=dtype, device=device) if each is None else each
+            torch.zeros(shape, dtype=dtype, device=device) if each is None else dense(each)
             for each, (shape, dtype, device) in zip(upstream, blanks, strict=True)
         ]
         if not wiring.in_sight and any(map(internals.is_batched, filled)):
@@ -198,6 +132,39 @@ def _in_backward(call: FlatCall, layer: Layer, part: RulePlan) -> Node | None:
         return [next(found) if asked else None for asked in wanted]
 
     return inputs, saved_tensors(call, layer, part), backward
+
+
+def _insisting(call: FlatCall, parameters: list[Tensor]) -> Node:
+    return (insisting(parameters, complaint_for(call)),), (), lambda saved, upstream, wanted: [None]
+
+
+def _tie(call: FlatCall, node: Node, outputs: list[Tensor]) -> list[Tensor]:
+    inputs, saved, backward = node
+    apply = generated(call.exact.name, call.plan.key, len(inputs), len(outputs))
+    tied = apply((backward, saved, outputs), *inputs)
+    tied = tied if len(outputs) > 1 else [tied]
+    # The caller may change its result in place, so it gets a copy of one that is saved.
+    return [each.clone() for each in tied] if saved and call.plan.saves_outputs else tied
+
+
+def _tie_each(call: FlatCall, sources: list[Source]) -> list[Tensor]:
+    """Each stand-in gets a node of its own, so that an output that is not used costs nothing."""
+    nodes = [each for each in sources if isinstance(each, tuple)]
+    recorded = [each for each in sources if isinstance(each, list)]
+    outputs = call.outputs
+    if nodes and len(outputs) > 1:
+        recorded.append(list(_tie(call, merge(nodes), outputs)))
+        nodes, outputs = [], [output.detach() for output in recorded[-1]]  # type: ignore[union-attr]
+    tied = []
+    for at, output in enumerate(outputs):
+        live = [
+            each
+            for stand_ins in recorded
+            if (each := stand_ins[at]) is not None and each.requires_grad
+        ]
+        own = [*nodes, *[((each,), (), unchanged) for each in live]]
+        tied += _tie(call, merge(own), [output]) if own else [output]
+    return tied
 
 
 def _private(leaf: Any) -> Any:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradswap._arguments.arrays import to_array
+from gradswap._arguments.arrays import dense, is_sparse, to_array
 from gradswap._arguments.outputs import rebuild
 from gradswap._arguments.parameters import Selection
 from gradswap._arguments.plan import RulePlan, values_from
@@ -21,6 +21,7 @@ from gradswap._errors import GradSwapError
 from gradswap._names import listing, public
 from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import signature_of, with_self
+from gradswap._protocol.rerun import Rerun, Verified
 from gradswap._runtime.workers import run_all
 
 
@@ -128,12 +129,12 @@ class Call(BaseCall):
         flat: FlatCall,
         part: RulePlan,
         function: Any,
-        exact: Any,
+        rerun: Rerun | None,
         copies: bool,
         caches: dict[bytes, dict[Any, Any]],
     ) -> None:
         super().__init__(flat, part, function)
-        self._exact, self._copies, self._caches = exact, copies, caches
+        self._rerun, self._copies, self._caches = rerun, copies, caches
 
     def _hand_over(self, leaves: Sequence[Any]) -> Sequence[Any]:
         """Private copies, since the originals are shared with the rest of the graph."""
@@ -165,14 +166,28 @@ class Call(BaseCall):
         """For what all passes over this call can share, such as the rows of a Jacobian."""
         digest = hashlib.blake2b()  # under vmap, one call stands for many
         for tensor in self.tensors.values():
-            array = to_array(tensor.to_dense(), "a tensor", self.title)
+            array = to_array(dense(tensor), "a tensor", self.title)
             digest.update(repr(array.shape).encode() + array.tobytes())
         return self._caches.setdefault(digest.digest(), {})
+
+    @property
+    def repeats(self) -> bool:
+        """Whether the same arguments give the same result, once the call's draws are replayed."""
+        return self._verified.repeats
+
+    @cached_property
+    def _verified(self) -> Verified:
+        if self._rerun is None:  # still at the call
+            return Verified(self._flat.exact.function, self.executor, True)
+        return self._rerun.verified(
+            lambda function, executor: [*self._each(function, executor, [{}], 1)][0],  # noqa: RUF015
+            self._flat.outputs,
+        )
 
     def exact(self, /, **changed: Any) -> Any:
         """Run the exact function again, with some arguments replaced, by name or path."""
         results: list[Any] = []
-        tree = flatten(self._bound(changed)(), results)
+        tree = flatten(self._bound(self._verified.function, changed)(), results)
         for at, like in zip(self._flat.layout.floating, self._flat.outputs, strict=True):
             if self.numpy:
                 results[at] = np.asarray(results[at]) * 1.0
@@ -189,8 +204,19 @@ class Call(BaseCall):
 
         `size` is about the number of elements that one call takes and returns.
         """
+        return self._each(self._verified.function, self._verified.executor, changes, size)
+
+    def _each(
+        self,
+        function: Any,
+        executor: Executor | None,
+        changes: Iterable[Mapping[str, Any]],
+        size: int,
+    ) -> Generator[list[np.ndarray], None, None]:
         layout = self._flat.layout
-        with closing(run_all(map(self._bound, changes), self.executor, size)) as results:
+        with closing(
+            run_all(map(partial(self._bound, function), changes), executor, size)
+        ) as results:
             for result in results:
                 if layout.tree is None:
                     yield [self._as_array(result)]
@@ -200,15 +226,17 @@ class Call(BaseCall):
 
     def _as_array(self, output: Any) -> np.ndarray:
         """A copy, since the function may return one buffer every time."""
-        if type(output) is not np.ndarray and isinstance(output, Tensor):
-            return to_array(output, "an output", self.title)
-        return np.array(output)
+        if type(output) is np.ndarray:
+            return output.copy()
+        if isinstance(output, Tensor):
+            return to_array(dense(output), "an output", self.title)
+        return output.toarray() if is_sparse(output) else np.array(output)
 
     @cached_property
     def _places(self) -> dict[str, int]:
         return {path: leaf for leaf, path in enumerate(self._flat.plan.paths)}
 
-    def _bound(self, changed: Mapping[str, Any]) -> Callable[[], Any]:
+    def _bound(self, function: Any, changed: Mapping[str, Any]) -> Callable[[], Any]:
         """The exact call, on copies that it may write into."""
         flat, places = self._flat, self._places
         leaves, whole = [*flat.leaves], {}
@@ -224,7 +252,7 @@ class Call(BaseCall):
                 leaves[at] = self.hand_over(leaf)
         values = values_from(flat.plan, leaves)
         if not whole:
-            return flat.exact.bind(self._exact, flat.plan, values)
+            return flat.exact.bind(function, flat.plan, values)
         names = flat.plan.names
         if unknown := whole.keys() - {*names, *dict(flat.plan.default_names)}:
             raise GradSwapError(
@@ -232,4 +260,4 @@ class Call(BaseCall):
                 f"{listing(names)}. Use those names."
             )
         values = [whole.pop(name, value) for name, value in zip(names, values, strict=True)]
-        return partial(flat.exact.bind(self._exact, flat.plan, values), **whole)
+        return partial(flat.exact.bind(function, flat.plan, values), **whole)

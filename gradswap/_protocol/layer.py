@@ -49,7 +49,9 @@ class Layer:
             **signature_of(self.function, traits.leading, traits.extras),
             has_stand_in=self.has_stand_in,
             observes=defines(rule, "observe"),
-            reads_output=traits.reads_output or self.has_jvp,  # a tangent is checked against it
+            # A tangent and a rerun are checked against the output.
+            reads_output=traits.reads_output or self.has_jvp or traits.reruns,
+            reruns=traits.reruns and not self.has_stand_in,
             native=traits.native,
             first_only=traits.first_only,
             reads_arguments=(traits.reads_arguments or not self.has_stand_in) and not traits.native,
@@ -57,6 +59,7 @@ class Layer:
         )
         self._capture = Capture(self.function)
         self.deferred: Any = None  # the eager route's last deferred backward, which it may reuse
+        self.serves_every_output: bool | None = None  # as recorded calls have shown so far
         self.written: set[str] = set()  # paths of state that the rule's runs change themselves
 
     def capture(self) -> Capture:

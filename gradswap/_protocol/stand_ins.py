@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from gradswap._arguments.arrays import is_numeric_array
 from gradswap._arguments.outputs import StandIns, cast_like, is_live, line_up, zero_stand_ins
@@ -12,6 +13,8 @@ from gradswap._arguments.tree import leaves_of
 from gradswap._protocol.call import BaseCall
 from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import Layer, no_native_gradient
+from gradswap._protocol.mixed import guarded, no_mixed_derivative
+from gradswap._runtime import internals
 
 
 def isolated(call: FlatCall, part: RulePlan, copied: Sequence[int]) -> FlatCall:
@@ -21,10 +24,30 @@ def isolated(call: FlatCall, part: RulePlan, copied: Sequence[int]) -> FlatCall:
     leaves = list(call.leaves)
     for leaf in part.unserved:
         leaves[leaf] = leaves[leaf].detach()
+    if live := [leaf for leaf in part.unserved if is_live(call.leaves[leaf])]:
+        _guard_mixed(call, part, leaves, live)
     for leaf in copied:
         leaves[leaf] = leaves[leaf].clone()
     twin = FlatCall(call.exact, call.plan, leaves)
     return twin.finish(call.results, call.layout) if hasattr(call, "results") else twin
+
+
+def _guard_mixed(call: FlatCall, part: RulePlan, leaves: list[Any], others: list[int]) -> None:
+    if (
+        is_dynamo_compiling()
+        or internals.exporting()
+        or internals.jit_tracing()
+        or internals.functionalizing()
+    ):
+        if internals.derivative_levels() > 1:  # these keep no Function, so refuse at once
+            raise no_mixed_derivative(call.plan, part, others)
+        return
+    message = str(no_mixed_derivative(call.plan, part, others))
+    # Empty sums keep the graph, without the memory or the check for later writes.
+    anchors = [call.leaves[leaf].unsqueeze(0)[:0].sum() for leaf in others]
+    for leaf in part.served:
+        if is_live(leaves[leaf]):
+            leaves[leaf] = guarded(leaves[leaf], anchors, message)
 
 
 def evaluate(call: FlatCall, layer: Layer, part: RulePlan) -> Any:
@@ -60,6 +83,7 @@ def native_stand_ins(call: FlatCall, result: Any) -> tuple[StandIns, tuple[RuleP
     """The outputs with their own graph, and the parts of the call that are still to serve."""
     plan, name = call.plan, call.exact.name
     if any([is_live(output) for output in call.outputs]):
+        call.watch = None  # what it read has the function's own gradient
         return list(call.outputs), plan.parts
     if not plan.zeros_if_constant:
         unserved = (RulePlan(UNSERVED, f"`{name}`", plan.native),) if plan.native else ()

@@ -1,9 +1,11 @@
-"""Private knowledge of the trace that Dynamo is making. Call these from `trace_time` functions."""
+"""Private knowledge of the trace that Dynamo is making."""
 
+from itertools import takewhile
 from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, fx
 
 
 def _output() -> Any:
@@ -48,3 +50,36 @@ def pending_writes() -> list[Tensor]:
         for node, version in zip(inputs, tracer._input_versions_at_beginning, strict=True)
         if node.meta["example_value"]._version != version
     ]
+
+
+def last_node() -> str:
+    """A mark for `nodes_since`."""
+    return next(
+        (node.name for node in reversed(_output().graph.nodes) if node.op != "placeholder"), ""
+    )
+
+
+def nodes_since(mark: str) -> list[fx.Node]:
+    nodes = reversed(_output().graph.nodes)
+    return [
+        node
+        for node in takewhile(lambda node: node.name != mark, nodes)
+        if node.op != "placeholder"
+    ]
+
+
+def real_inputs(nodes: list[fx.Node]) -> list[Any]:
+    """The real values behind the graph's inputs that these nodes read."""
+    read = {id(each.meta.get("example_value")) for node in nodes for each in node.all_input_nodes}
+    inputs = _output().root_tracer.graph.find_nodes(op="placeholder")
+    return [
+        node.meta["grapharg"].example for node in inputs if id(node.meta["example_value"]) in read
+    ]
+
+
+def imitates_numpy(node: fx.Node) -> bool:
+    return type(node.target).__name__.startswith("numpy_")
+
+
+def graph_break() -> None:
+    torch._dynamo.graph_break()

@@ -1,13 +1,14 @@
 """Every private torch name that gradswap uses. A test pins the meaning of each."""
 
 import ctypes
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, strided
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -27,6 +28,8 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 
 _frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
 saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_default_hooks
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+is_wrapped: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
 is_zero_tensor: Callable[[Tensor], bool] = _C.TensorBase._is_zerotensor
 _owners = _C.TensorBase._use_count
 _storage_users = _C._storage_Use_Count
@@ -83,14 +86,22 @@ def exporting() -> bool:
 
 @trace_time
 def functionalizing() -> bool:
-    levels = _functorch.get_interpreter_stack() or ()
-    return any(level.key() == _functorch.TransformType.Functionalize for level in levels)
+    return bool(_count_levels(_functorch.TransformType.Functionalize))
 
 
 def forward_levels() -> int:
     """How many of torch.func's forward-mode transforms surround this call."""
-    levels = _functorch.get_interpreter_stack() or ()
-    return sum(level.key() == _functorch.TransformType.Jvp for level in levels)
+    return _count_levels(_functorch.TransformType.Jvp)
+
+
+@trace_time
+def derivative_levels() -> int:
+    """The same in either mode."""
+    return forward_levels() + _count_levels(_functorch.TransformType.Grad)
+
+
+def _count_levels(kind: Any) -> int:
+    return sum(level.key() == kind for level in _functorch.get_interpreter_stack() or ())
 
 
 def autograd_is_on() -> bool:
@@ -136,6 +147,13 @@ def backward_is_watched() -> bool:
     )
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own bookkeeping on plain tensors, which no transform or mode should see."""
+    with without_functorch(), _C._DisableTorchDispatch(), _C.DisableTorchFunction():
+        yield
+
+
 def unwrap(tensor: Tensor) -> tuple[Tensor, bool]:
     """The plain tensor under torch.func's wrappers, and whether one of them was vmap's."""
     batched = False
@@ -154,6 +172,17 @@ def primal(tensor: Tensor) -> Tensor:
     return _functorch._add_batch_dim(primal(inner), dim, level)
 
 
+def unbatched(tensor: Tensor) -> Tensor:
+    """The tensor under vmap's wrappers, where it has its graph."""
+    while _functorch.is_batchedtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def base_of(view: Tensor) -> Tensor | None:
+    return view._base
+
+
 def is_batched(tensor: Tensor) -> bool:
     """Under vmap, or the older one that `is_grads_batched` uses."""
     return is_legacy_batched(tensor) or unwrap(tensor)[1]
@@ -161,7 +190,7 @@ def is_batched(tensor: Tensor) -> bool:
 
 def needs_gradient(tensor: Tensor) -> bool:
     """`requires_grad` at any level of torch.func; vmap's wrapper always says False."""
-    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+    while not tensor.requires_grad and not is_dynamo_compiling() and is_wrapped(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return tensor.requires_grad
 
@@ -243,6 +272,18 @@ def example_value(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat) else number
 
 
+def erases_detach() -> bool:
+    """Whether a bare make_fx is recording, and will leave `detach` out of its graph."""
+    return (
+        _NEW_MAKE_FX
+        and recording_graph()
+        and not (torch.compiler.is_compiling() or functionalizing())
+    )
+
+
+_NEW_MAKE_FX = torch.__version__ >= "2.14"
+
+
 def parameter_table(module: torch.nn.Module) -> dict[str, Any]:
     """Where a module keeps its own parameters. Any tensor may be put there for a while."""
     return module._parameters
@@ -262,6 +303,16 @@ def give_effects(operator: Any) -> None:
     from torch._higher_order_ops import effects
 
     effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
+
+
+def forbid_recomputing_everything() -> None:
+    """At a memory budget of exactly 0 the compiler would run even an operator with effects again."""
+    from torch._functorch import config
+
+    mode = _C._get_dispatch_mode(_C._TorchDispatchModeKey.PROXY)
+    if mode is not None and config.activation_memory_budget == 0:
+        for node in mode.tracer.graph.nodes:
+            node.meta["memory_budget"] = 1e-6
 
 
 def inductor_compile(graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., Any]:

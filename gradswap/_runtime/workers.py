@@ -1,5 +1,7 @@
 """Many calls of one function, in this thread or on the user's executor."""
 
+import multiprocessing
+import sys
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -39,6 +41,20 @@ def run_all(
             future.cancel()
 
 
+def _as_at_home(call: Callable[[], Any]) -> Callable[[], Any]:
+    """The call with gradients off. A local function travels whole, so a worker needs no gradswap."""
+
+    def run() -> Any:
+        if (torch := sys.modules.get("torch")) is None:
+            return call()
+        if type(multiprocessing.current_process()).__name__ == "ForkProcess":
+            torch.set_num_threads(1)  # the pool of threads did not survive the fork, and would hang
+        with torch.inference_mode(False), torch.no_grad():
+            return call()
+
+    return run
+
+
 class _Parcel:
     """A call that reaches another process even if it is a lambda, or its name was taken by a decorator."""
 
@@ -48,7 +64,7 @@ class _Parcel:
         self.nonce = uuid.uuid4().bytes
 
     def __call__(self) -> Any:
-        return self.context.run(self.call)
+        return self.context.run(_as_at_home(self.call))
 
     def __reduce__(self) -> tuple[Any, ...]:
         import cloudpickle
@@ -56,4 +72,4 @@ class _Parcel:
         # Context variables do not pickle. With no other setting, the worker needs no gradswap.
         context = self.context._replace(variables=None)
         call = self.call if context == PLAIN else partial(context.run, self.call)
-        return cloudpickle.loads, (cloudpickle.dumps(call) + self.nonce,)
+        return cloudpickle.loads, (cloudpickle.dumps(_as_at_home(call)) + self.nonce,)

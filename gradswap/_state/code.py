@@ -2,6 +2,7 @@
 
 import dis
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CellType, CodeType, FunctionType
@@ -13,6 +14,7 @@ UNBOUND = object()
 
 _serials = itertools.count()
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_LOGGING = ("append", "extend", "add_")
 _ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
 _SIDE_EFFECTS = ("IMPORT_NAME", "LOAD_BUILD_CLASS", "LOAD_SUPER_ATTR", "MATCH_CLASS")
 
@@ -44,11 +46,14 @@ class Code:
         )
         constants = list(_constants(code))
         self.texts = frozenset(each for each in constants if isinstance(each, str))
+        self.counts_back = -1 in operands("LOAD_CONST", "LOAD_SMALL_INT")  # as in items[-1]
+        self.used = _used(instructions)
+        self.own_attributes = None if "super" in self.globals else _first_arguments_attributes(code)
         self.writes_in_place = (
             bool(operands(*_ITEM_STORES))
-            or any(each.opname == "BINARY_OP" and "=" in each.argrepr for each in instructions)
+            or any(map(_is_augmented, instructions))
             or any(name.endswith("_") and not name.endswith("__") for name in self.attributes)
-            or not self.texts.isdisjoint(["out", "inplace"])
+            or not self.texts.isdisjoint(["out", "inplace", "max_norm"])
             or "inplace" in (*code.co_varnames, *code.co_freevars, *self.globals)
             or (
                 any(each is True for each in constants)
@@ -60,6 +65,42 @@ class Code:
 
 
 scan = lru_cache(maxsize=1024)(Code)
+
+
+def _used(instructions: list[dis.Instruction]) -> frozenset[str]:
+    """The names that are read for more than `name += ...` or `name.append(...)`."""
+    reads: Counter[str] = Counter()
+    for each, following in itertools.pairwise(instructions):
+        if each.opname in (*_ATTRIBUTE_LOADS, "LOAD_GLOBAL", "LOAD_DEREF"):
+            reads[each.argval] += following.argval not in _LOGGING
+        elif _is_augmented(each) and following.opname.startswith("STORE_"):
+            reads[following.argval] -= 1
+    for each, _, store in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        if _is_augmented(each) and store.opname == "STORE_ATTR":  # a SWAP lies between them
+            reads[store.argval] -= 1
+    return frozenset(+reads)
+
+
+def _is_augmented(instruction: dis.Instruction) -> bool:
+    return instruction.opname == "BINARY_OP" and "=" in instruction.argrepr
+
+
+def _first_arguments_attributes(code: CodeType) -> tuple[str, ...] | None:
+    """What a method reads of `self`; None if it does anything else with it, such as pass it on."""
+    if not code.co_argcount or code.co_varnames[0] in code.co_cellvars:
+        return None
+    names = []
+    for each, following in itertools.pairwise(dis.get_instructions(code)):
+        # Python 3.13 loads two variables in one instruction.
+        variables = each.argval if isinstance(each.argval, tuple) else (each.argval,)
+        if "FAST" in each.opname and code.co_varnames[0] in variables:
+            if variables[:-1] == code.co_varnames[:1] or following.opname not in (
+                *_ATTRIBUTE_LOADS,
+                "STORE_ATTR",
+            ):
+                return None
+            names += [following.argval] * (following.opname != "STORE_ATTR")
+    return tuple(dict.fromkeys(names))
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -8,8 +8,8 @@ MODULES = frozenset(
 )
 
 BUILTINS = frozenset(
-    """abs all any bool complex dict divmod enumerate float int isinstance len list max min pow
-    range reversed round slice sorted sum tuple zip""".split()
+    """abs all any bool complex dict divmod enumerate float hasattr int isinstance len list max min pow
+    range reversed round slice sorted sum tuple type zip""".split()
 )
 
 # These write into their input when a trailing positional argument is True.
@@ -35,7 +35,7 @@ ATTRIBUTES = MAYBE_IN_PLACE | frozenset(
     masked_fill where
 
     gelu glu hardshrink log_softmax logsigmoid normalize one_hot prelu softmax softmin softplus
-    softshrink softsign tanhshrink layer_norm embedding cosine_similarity mse_loss l1_loss
+    softshrink softsign tanhshrink layer_norm cosine_similarity mse_loss l1_loss
 
     all amax amin any argmax argmin argsort cumprod cumsum diff kthvalue logcumsumexp logsumexp max
     mean median min norm prod sort std sum topk var vector_norm
@@ -50,6 +50,8 @@ ATTRIBUTES = MAYBE_IN_PLACE | frozenset(
     flatten flip gather index_select meshgrid movedim narrow permute repeat reshape reshape_as roll
     scatter scatter_add select split squeeze stack t take_along_dim tile to transpose type_as unbind
     atleast_1d cummax cummin unflatten unsqueeze view view_as view_as_complex view_as_real
+
+    device_mesh from_local full_tensor placements redistribute
 
     arange as_tensor eye full full_like linspace new_full new_ones new_tensor new_zeros ones
     ones_like tensor zeros zeros_like

@@ -1,5 +1,6 @@
 """The one walk over what a callable reads besides its arguments."""
 
+import re
 import sys
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
@@ -46,7 +47,8 @@ class Reach:
         self._keys: set[str] = set()  # strings that it mentions
         self.variables: dict[int, dict[Any, int]] = {}  # each function's and partial's slots, by id
         self._opened: dict[int, set[Any]] = {}
-        for each in function if type(function) is tuple else (function,):
+        self._roots = list(function if type(function) is tuple else (function,))
+        for each in self._roots.copy():
             self.visit(each, "self", True)
         for path, argument in arguments:
             self.visit(argument, path, path == "self")
@@ -63,6 +65,7 @@ class Reach:
             return
         if isinstance(value, partial):
             self.variables[id(value)] = {}
+            self._roots.append(value.func)
             self.visit(value.func, path, direct)
             for each in value.args:
                 self.visit(each, "self", direct)
@@ -107,7 +110,7 @@ class Reach:
                 self._add(slot, name)
                 self.visit(slot.value, name, direct)
         if function not in self.functions:
-            self.visit(getattr(function, "__wrapped__", None), "self", direct)
+            self.visit(getattr(function, "__wrapped__", None), function.__name__, direct)
 
     def _note(self, path: str, table: Any, key: Any, owner: Any, direct: bool) -> None:
         read = partial(table.get, key, UNBOUND)
@@ -132,7 +135,8 @@ class Reach:
         home = getattr(sys.modules.get(kind.__module__), "__dict__", {})
         readable = _is_readable(home, direct) if home else True
         names = set(self.names)
-        if callable(value) and not isinstance(value, type | FunctionType):
+        is_called = path != "self" or any(value is each for each in self._roots)
+        if is_called and callable(value) and not isinstance(value, type | FunctionType):
             names |= {"forward" if isinstance(value, nn.Module) else "__call__", "pyfunc"}
             self.visit(getattr(value, "__wrapped__", None), path, direct)
         # Library code is not read, so any attribute may matter to it.
@@ -162,10 +166,11 @@ class Reach:
             for key in sorted(named) or list(islice(value, _MAX_ITEMS)):
                 self._note(f"{path}[{key!r}]", value, key, None, False)
         elif isinstance(value, list | tuple):
-            for index, item in enumerate(value[:_MAX_ITEMS]):
+            last = [-1] * any(code.counts_back for code in self.functions.values())
+            for index in (*range(min(len(value), _MAX_ITEMS)), *last):
                 read = partial(_item, value, index)
-                self._add(Slot(f"{path}[{index}]", value, index, read, item, None))
-                self.visit(item, f"{path}[{index}]", False)
+                self._add(slot := Slot(f"{path}[{index}]", value, index, read, read(), None))
+                self.visit(slot.value, slot.path, False)
 
     def converts(self) -> bool:
         """Whether the code turns tensors into arrays itself."""
@@ -196,10 +201,26 @@ def may_write(function: Any) -> bool:
     )
 
 
+def declares_in_place(function: Any) -> bool:
+    """Whether it is a torch callable that overwrites its input, as `relu_` and `nn.ReLU(inplace=True)` do."""
+    settings = getattr(function, "keywords", None) or getattr(
+        getattr(function, "__self__", function), "__dict__", {}
+    )
+    module = (
+        getattr(function, "__module__", None) or getattr(function, "__objclass__", type).__module__
+    )
+    is_torchs = module.startswith("torch") and re.search("[^_]_$", name_of(function)) is not None
+    return is_torchs or (
+        module.startswith(("torch", "functools")) and settings.get("inplace") is True
+    )
+
+
 def is_foundation(value: Any) -> bool:
-    """Whether this is a module, class or builtin function of Python, NumPy, SciPy or torch."""
+    """Whether this is an exception, or a module, class or builtin of Python, NumPy, SciPy or torch."""
     if isinstance(value, ModuleType):
         return not _is_readable(vars(value), False)
+    if isinstance(value, type) and issubclass(value, BaseException):
+        return True
     return isinstance(value, type | type(len) | np.ufunc) and (
         str(getattr(value, "__module__", "numpy")).partition(".")[0] in _FOUNDATIONS
     )
@@ -218,7 +239,7 @@ def _is_readable_file(module: str, file: str, direct: bool) -> bool:
 
 
 def _item(items: Any, index: int) -> Any:
-    return items[index] if index < len(items) else UNBOUND
+    return items[index] if -len(items) <= index < len(items) else UNBOUND
 
 
 def _find_attribute(owner: Any, name: str) -> Any:

@@ -19,10 +19,7 @@ class Restored:
         self._assigned = set().union(*[code.stored_variables for code in reach.functions.values()])
         self._rebound = {id(slot.owner) for slot in reach.slots if slot.read() is not slot.value}
         self.covered: dict[int, Any] = {}
-        root = reach.root
-        self.function = (
-            tuple(map(self._restore, root)) if type(root) is tuple else self._restore(root)
-        )
+        self.function = self._restore(reach.root)
 
     def _restore(self, value: Any) -> Any:
         if isinstance(value, MethodType):

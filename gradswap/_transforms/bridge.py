@@ -41,6 +41,24 @@ def refuse(message: str) -> NoReturn:
     raise _CompileError(message)
 
 
+@internals.trace_time
+def mark() -> str:
+    """Where the trace stands now."""
+    return dynamo.last_node()
+
+
+@internals.trace_time
+def imitated_numpy(mark: str) -> bool:
+    """Whether, since the mark, Dynamo has run its own NumPy on anything but constants."""
+    constants: set[Any] = set()
+    for node in reversed(dynamo.nodes_since(mark)):
+        if constants.issuperset(node.all_input_nodes):
+            constants.add(node)
+        elif dynamo.imitates_numpy(node):
+            return True
+    return False
+
+
 def evaluate(call: FlatCall, like: Tensor | None) -> None:
     """Fill in the call's result from an opaque run of the exact function."""
     if is_dynamo_compiling():

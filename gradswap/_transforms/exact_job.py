@@ -11,11 +11,13 @@ from torch import Tensor
 from gradswap._arguments.outputs import convert, precision
 from gradswap._arguments.plan import values_from
 from gradswap._arguments.tree import Tree
-from gradswap._backward.jobs import perform
+from gradswap._backward.jobs import perform, staged
 from gradswap._errors import GradSwapError
 from gradswap._protocol.flat_call import FlatCall
 from gradswap._runtime import internals
 from gradswap._runtime.workers import run_all
+from gradswap._state.reach import Reach
+from gradswap._state.streams import Streams
 from gradswap._transforms.template import Template
 
 
@@ -24,17 +26,28 @@ class _ExactJob(Template):
 
     structure: tuple[Tree, tuple[Any, ...]] | None = None
     like: tuple[Sequence[Any], torch.dtype, torch.device] | None = None
+    original: FlatCall | None = None  # learns what the run drew and read, if it happens now
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         call = self.fill(tensors)
-        return self._convert(call.exact.call(self.plan, call.leaves), call)
+        if self.original is None:
+            return self._convert(call.exact.call(self.plan, call.leaves), call)
+        result = call.run_exact(call.leaves, None)
+        self.original.draws, self.original.watch = call.draws, call.watch
+        return self._convert(result, call)
 
     def run_each(self, items: Iterable[Sequence[Tensor]], size: int) -> Iterator[list[Tensor]]:
         exact: Any = self.lifetime()
-        given, kept = itertools.tee(map(self.fill, items))
+        remaining = iter(items)
+        first = next(remaining)
+        streams = Streams(Reach(exact.function, self.fill(first).objects()))
+        yield self.run(first)
+        # Workers would each start from the same state of a generator.
+        executor = None if streams.moved() else exact.executor
+        given, kept = itertools.tee(map(self.fill, remaining))
         values = (values_from(self.plan, exact.hand_over(self.plan, call.leaves)) for call in given)
         calls = (exact.bind(exact.function, self.plan, each) for each in values)
-        for result, call in zip(run_all(calls, exact.executor, size), kept, strict=True):
+        for result, call in zip(run_all(calls, executor, size), kept, strict=True):
             yield self._convert(result, call)
 
     def _convert(self, result: Any, call: FlatCall) -> list[Tensor]:
@@ -129,6 +142,7 @@ def evaluate(call: FlatCall, like: Tensor | None) -> tuple[Any, Sequence[Tensor]
         leaves = [int(leaf) if isinstance(leaf, torch.SymInt) else leaf for leaf in leaves]
     tensors: list[Tensor] = []
     job = _ExactJob(FlatCall(call.exact, call.plan, leaves), tensors)
+    job.original = None if staged() else call
     if trust and like is not None:
         job.like = like.shape, dtype.to_complex() if like.is_complex() else dtype, device
     results = perform(job, [tensor.detach() for tensor in tensors])

@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from gradswap._arguments.outputs import StandIns, is_live
+from gradswap._arguments.outputs import StandIns, is_live, require
 from gradswap._runtime import internals
+
+_NOT_FINITE = (
+    "Under torch.func.functionalize a swapped gradient needs a finite approximation, and this one "
+    "is not. Clamp it, or leave out functionalize."
+)
 
 
 def graft(output: Tensor, stand_ins: StandIns) -> Tensor:
@@ -17,8 +22,11 @@ def graft(output: Tensor, stand_ins: StandIns) -> Tensor:
     total = sum(live[1:], live[0])
     if not is_dynamo_compiling() and internals.forward_mode() and internals.recording_graph():
         return _Graft.apply(output, total.clone())  # `linearize` would fold the write below away
+    if not is_dynamo_compiling() and internals.erases_detach():
+        return _Untrainable.apply(output, total)
     if internals.functionalizing():  # which allows neither a Function nor that write
-        return output - torch.where(total.isfinite(), total.detach() - total, 0)
+        require(total.isfinite(), _NOT_FINITE)
+        return output - (total.detach() - total)
     # A write that autograd does not see. Compilers and export would lose a Function's rule.
     grafted = total + torch.zeros_like(output)
     grafted.detach().copy_(output)
@@ -43,6 +51,14 @@ class _Graft(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, _: Tensor, tangent: Tensor) -> Tensor:
         return tangent
+
+
+class _Untrainable(_Graft):
+    """For a graph that could not keep the gradient: its own backward raises, in `heaviside`."""
+
+    @staticmethod
+    def forward(output: Tensor, stand_in: Tensor) -> Tensor:
+        return torch.heaviside(stand_in.masked_fill(torch.tensor(True), 0), output)
 
 
 def batched_like(other: Tensor, tensor: Tensor) -> Tensor:

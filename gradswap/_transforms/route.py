@@ -14,7 +14,6 @@ from gradswap._arguments.outputs import (
     has_tensor,
     is_live,
     rebuild,
-    require_tensor_argument,
 )
 from gradswap._arguments.plan import UNSERVED, Plan, RulePlan, Signature, describe, is_floating
 from gradswap._arguments.planner import make_plan
@@ -29,23 +28,19 @@ from gradswap._protocol.layer import Layer
 from gradswap._runtime import internals
 from gradswap._transforms import bridge
 from gradswap._transforms.graft import graft
+from gradswap._transforms.parameters import guard_parameters
 
-_FILLED_IN = NotImplemented  # in place of a result that went straight into the call
+_OPAQUE = NotImplemented  # in place of the result of code that no transform can look into
 
 
 def trace(
     exact: Exact, layers: Sequence[Layer], values: Sequence[Any], keywords: tuple[str, ...]
 ) -> Any:
     """The call as Dynamo reads it."""
-    # A graph break inside `try` sends the whole call to eager code, which is what we need:
-    # constants such as the plan do not survive a break.
-    try:
-        leaves, signature = describe(values, keywords, exact.method)
-        # Dynamo cannot take a type from a constant, so the signature stays the one built here.
-        plan = Plan(signature, *_plan(id(exact.spec), signature))
-        return run(FlatCall(exact, plan, leaves), layers)
-    except GradSwapError as error:
-        bridge.refuse(error.args[0])
+    leaves, signature = describe(values, keywords, exact.method)
+    # Dynamo cannot take a type from a constant, so the signature stays the one built here.
+    plan = Plan(signature, *_plan(id(exact.spec), signature))
+    return run(FlatCall(exact, plan, leaves), layers)
 
 
 @internals.trace_time
@@ -62,23 +57,34 @@ def on_meta(call: FlatCall) -> bool:
 
 def run(call: FlatCall, layers: Sequence[Layer]) -> Any:
     plan, wanted = call.plan, _wants_gradient()
-    parts = plan.parts if wanted else ()
-    # The exact function, or its caller, may write into the arguments that the rules need.
-    kept = FlatCall(call.exact, plan, call.leaves)
-    if wanted:
+    parts, kept = plan.parts if wanted else (), FlatCall(call.exact, plan, call.leaves)
+    if (
+        wanted
+    ):  # the exact function, or its caller, may write into the arguments that the rules need
         kept.leaves = [
             leaf.clone() if at in plan.watched else leaf for at, leaf in enumerate(call.leaves)
         ]
         if plan.freezes and not _needs_shapes(call):
             kept.freeze()
+        call.leaves = stand_ins.native_leaves(plan, call.leaves)
 
-    result, first = _evaluate(call, kept, layers, wanted)
-    if result is not _FILLED_IN:
-        if plan.tensorless and not has_tensor(result):
-            return result
+    mark = bridge.mark() if is_dynamo_compiling() else ""
+    result, first = _call_in_sight(call, mark), None
+    if result is _OPAQUE:
+        first = _call_opaque(call, kept, layers, wanted)
+    elif plan.tensorless and not has_tensor(result):
+        return result
+    else:
         call.finish(*convert(result, call.leaves, call.exact.name))
-    call.leaves = kept.leaves
     found: list[StandIns] = []
+    keeps_own = plan.native is not None and any([is_live(each) for each in call.outputs])
+    if wanted and not keeps_own and not _makes_program():
+        found += guard_parameters(call, layers, None if result is _OPAQUE else mark)
+    call.leaves = kept.leaves
+    if not is_dynamo_compiling() and any(
+        [internals.is_batched(call.leaves[at]) for at in plan.tensors]
+    ):
+        call.draws = None  # each item drew from another state
     if wanted and plan.native is not None:
         native, parts = stand_ins.native_stand_ins(call, result)
         found.append(native)
@@ -87,6 +93,7 @@ def run(call: FlatCall, layers: Sequence[Layer]) -> Any:
             [each.detach() if isinstance(each, Tensor) else each for each in call.results],
             call.layout,
         )
+
     for part in () if _makes_program() else plan.observed:
         bridge.observe(call, layers[part.rule], part)
     for part in parts:
@@ -105,33 +112,49 @@ def run(call: FlatCall, layers: Sequence[Layer]) -> Any:
     return rebuild(call.layout, call.results, outputs)
 
 
-def _evaluate(
-    call: FlatCall, kept: FlatCall, layers: Sequence[Layer], wanted: bool
-) -> tuple[Any, Any]:
-    """The exact result, and the first rule's stand-in if that had to give the shapes."""
+def _call_in_sight(call: FlatCall, mark: str) -> Any:
+    """The result of torch code; `_OPAQUE` if it is, or turns out to be, NumPy code."""
     exact, plan = call.exact, call.plan
-    opaque = (
-        exact.numpy
-        if is_dynamo_compiling()
-        else (exact.numpy or exact.converts) and not plan.tensorless
-    )
-    if not opaque:
-        try:
-            leaves = stand_ins.native_leaves(plan, call.leaves) if wanted else call.leaves
-            return _call_in_sight(exact, plan, leaves), None
-        except BatchedConversion:
-            pass
-    _refuse_export(f"`{exact.name}` is NumPy code")
+    if is_dynamo_compiling():
+        if exact.numpy:
+            return _OPAQUE
+        result = None if exact.converts else exact.call(plan, call.leaves)
+        arrays = any(
+            [is_numeric_array(each) for each in leaves_of(result)]
+        ) or bridge.imitated_numpy(mark)
+        if exact.converts or (plan.tensors and arrays):
+            raise GradSwapError(
+                f"`{exact.name}` converts tensors to arrays itself, and torch.compile would replace "
+                "NumPy with an imitation. Pass numpy=True, and let it take and return arrays."
+            )
+        return result
+    if (exact.numpy or exact.converts) and not plan.tensorless:
+        return _OPAQUE
+    if not (internals.functorch_active() or internals.jit_tracing()):
+        return call.run_exact(call.leaves, None)
+    try:
+        with ConversionWatch() as watch:
+            result = call.run_exact(call.leaves, None)
+    except BatchedConversion:
+        return _OPAQUE
+    if watch.converted:
+        _refuse_export(f"`{exact.name}` takes values out of its tensors")
+    return result
+
+
+def _call_opaque(call: FlatCall, kept: FlatCall, layers: Sequence[Layer], wanted: bool) -> Any:
+    """Fill in the call's result. Returns the first rule's stand-in, if that had to give the shapes."""
+    _refuse_export(f"`{call.exact.name}` is NumPy code")
     first = None
-    if plan.parts and _needs_shapes(call):
-        part, layer = plan.parts[0], layers[plan.parts[0].rule]
+    if call.plan.parts and _needs_shapes(call):
+        part, layer = call.plan.parts[0], layers[call.plan.parts[0].rule]
         gives_shapes = (
-            layer.has_stand_in and layer.spec.has_function and not layer.traits.reads_output
+            layer.has_stand_in and layer.spec.has_function and not layer.spec.reads_output
         )
         if gives_shapes and (wanted or _is_self_contained(id(layer), part.mutable)):
             first = stand_ins.evaluate(kept, layer, part)
     bridge.evaluate(call, first if is_floating(first) else None)
-    return _FILLED_IN, first
+    return first
 
 
 def _wants_gradient() -> bool:
@@ -170,31 +193,9 @@ def _may_need(call: FlatCall, layer: Layer, part: RulePlan) -> bool:
     """Whether a gradient may be asked of the stand-in: for an argument, or for what it reads."""
     if any([is_live(call.leaves[leaf]) for leaf in part.served]):
         return True
-    if not layer.spec.reads_arguments:
-        require_tensor_argument(call.plan, call.leaves, part.title)
-        return False
-    return is_dynamo_compiling() or not _is_self_contained(id(layer), part.mutable)
-
-
-def _call_in_sight(exact: Exact, plan: Plan, leaves: Sequence[Any]) -> Any:
-    """Call torch code, and notice if it turns out to be NumPy code."""
-    if is_dynamo_compiling():
-        result = None if exact.converts else exact.call(plan, leaves)
-        if exact.converts or (
-            plan.tensors and any([is_numeric_array(each) for each in leaves_of(result)])
-        ):
-            raise GradSwapError(
-                f"`{exact.name}` converts tensors to arrays itself, and torch.compile would replace "
-                "NumPy with an imitation. Pass numpy=True, and let it take and return arrays."
-            )
-        return result
-    if not (internals.functorch_active() or internals.jit_tracing()):
-        return exact.call(plan, leaves)
-    with ConversionWatch() as watch:
-        result = exact.call(plan, leaves)
-    if watch.converted:
-        _refuse_export(f"`{exact.name}` takes values out of its tensors")
-    return result
+    return layer.spec.reads_arguments and (
+        is_dynamo_compiling() or not _is_self_contained(id(layer), part.mutable)
+    )
 
 
 def _refuse_export(reason: str) -> None:
@@ -207,7 +208,6 @@ def _refuse_export(reason: str) -> None:
 
 def _attach(call: FlatCall, layer: Layer, part: RulePlan) -> list[StandIns]:
     """The stand-ins of a rule that runs in backward, if a gradient may be asked of it."""
-    require_tensor_argument(call.plan, call.leaves, part.title)
     if not any([is_live(call.leaves[leaf]) for leaf in part.served]):
         return []
     if part.rule == UNSERVED and _makes_program():

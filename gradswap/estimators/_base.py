@@ -38,8 +38,7 @@ class Estimator(Rule):
             with closing(
                 Prober(call, grad_output, wanted, self.max_calls, self.widens())
             ) as prober:
-                # It speeds up the many small steps; torch code might keep what it makes there.
-                with torch.inference_mode(call.numpy), torch.no_grad():
+                with torch.no_grad():
                     found = self.estimate(prober)
                 estimates = {
                     path: prober.as_gradient(path, each.clone()) for path, each in found.items()

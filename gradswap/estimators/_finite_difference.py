@@ -1,7 +1,7 @@
 """Finite differences, one coordinate at a time."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradswap._errors import GradSwapError
 from gradswap._names import listing, public
+from gradswap._protocol.rule import Rule
 
 from ._base import Estimator, PerArgument
 from ._calibration import MAX_CALIBRATION_CALLS, Box, Calibration
@@ -58,6 +59,9 @@ class finite_difference(Estimator):
             all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs),
             "(low, high)",
         )
+
+    def traits(self) -> Rule.Traits:
+        return replace(super().traits(), derivative=True)
 
     def widens(self) -> bool:
         return self.float64

@@ -12,10 +12,11 @@ from gradswap._names import public
 
 from ._crop import crop
 from ._order import argmax_onehot, rank, sort, topk_mask
-from ._quantize import fake_quantize, vector_quantize
+from ._quantize import Quantized, fake_quantize, vector_quantize
 from ._steps import ceil, floor, heaviside, round, sign
 
 __all__ = [
+    "Quantized",
     "argmax_onehot",
     "ceil",
     "crop",

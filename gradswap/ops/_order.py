@@ -1,12 +1,15 @@
 """Choosing and ordering. Each takes `temperature=`: the lower, the closer its gradient to the steps."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradswap._decoration.decorator import grad_from
 from gradswap._errors import GradSwapError
+
+from ._pair_sums import soft_rank, soft_sort
 
 
 def _softmax(x: Tensor, dim: int, *, temperature: float = 1.0) -> Tensor:
@@ -55,34 +58,50 @@ def topk_mask(x: Tensor, k: int, dim: int = -1) -> Tensor:
     return zeros.scatter(dim, x.topk(k, dim, sorted=False).indices, 1.0) if k else zeros
 
 
+def _whole(x: Any) -> Tensor:
+    """A DTensor has no rules for scans, so each rank works on all of it."""
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
+
+
+def _distributed_like(x: Any, result: Tensor) -> Tensor:
+    if not hasattr(x, "full_tensor"):
+        return result
+    return type(x).from_local(result, x.device_mesh).redistribute(placements=x.placements)
+
+
 def _soft_sort(x: Tensor, dim: int, descending: bool, *, temperature: float = 1.0) -> Tensor:
     if x.numel() < 2:
         return x
-    x = _finite(x, temperature).movedim(dim, -1)
-    distances = (x.sort(descending=descending).values.unsqueeze(-1) - x.unsqueeze(-2)).abs()
-    weights = torch.softmax(distances * (-1 / temperature), -1)
-    return (weights @ x.unsqueeze(-1)).squeeze(-1).movedim(-1, dim)
+    rows = _finite(_whole(x), temperature).movedim(dim, -1) / temperature
+    ordered = soft_sort(rows) * temperature
+    return _distributed_like(x, (ordered.flip(-1) if descending else ordered).movedim(-1, dim))
 
 
 @grad_from(_soft_sort)
 def sort(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
-    """The sorted values, with SoftSort's gradient. Backward needs n^2 memory for n entries."""
+    """The sorted values, with SoftSort's gradient."""
     return x.sort(dim=dim, descending=descending, stable=True).values
 
 
 def _soft_rank(x: Tensor, dim: int, descending: bool, *, temperature: float = 1.0) -> Tensor:
     if x.numel() < 2:
         return torch.zeros_like(x)
-    x = _finite(x, temperature).movedim(dim, -1) / (-temperature if descending else temperature)
-    return (torch.sigmoid(x.unsqueeze(-1) - x.unsqueeze(-2)).sum(-1) + 0.5).movedim(-1, dim)
+    rows = _finite(_whole(x), temperature).movedim(dim, -1) / (
+        -temperature if descending else temperature
+    )
+    return _distributed_like(x, soft_rank(rows).movedim(-1, dim))
 
 
 @grad_from(_soft_rank)
 def rank(x: Tensor, dim: int = -1, descending: bool = False) -> Tensor:
     """Ranks from 1, in at least float32; ties share their mean rank, and NaN has none.
 
-    The gradient is that of a sum of pairwise sigmoids. Backward needs n^2 memory for n entries.
+    The gradient is that of a sum of pairwise sigmoids.
     """
+    return _distributed_like(x, _ranks(_whole(x), dim, descending))
+
+
+def _ranks(x: Tensor, dim: int, descending: bool) -> Tensor:
     keys = torch.atleast_1d(x).movedim(dim, -1)
     ordered, order = keys.sort()
     places = torch.arange(1, keys.shape[-1] + 1, device=x.device)

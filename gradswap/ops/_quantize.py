@@ -1,22 +1,40 @@
 """Scalar and vector quantization."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from gradswap._decoration.decorator import grad_from
 from gradswap._errors import GradSwapError
+from gradswap._names import public
 from gradswap._rules.identity import identity
 
 
 def _along(value: Tensor | float, x: Tensor, axis: int | None) -> Tensor:
-    """A scale or zero point, ready to broadcast, in the precision that torch quantizes in."""
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    tensor = value.to(dtype) if isinstance(value, Tensor) else x.new_full((), value, dtype=dtype)
+    """A scale or zero point, ready to broadcast. A number is float32 for any `x`, as in torch."""
+    if not isinstance(value, Tensor):
+        return x.new_full((), value, dtype=torch.float32)
+    tensor = value.to(torch.promote_types(value.dtype, torch.float32))
     if tensor.numel() == 1:
         return tensor.reshape(())
     if axis is not None and tensor.dim() == 1:
         return tensor.reshape([-1] + [1] * (x.dim() - 1 - axis % x.dim()))
     return tensor
+
+
+def _steps(x: Tensor, scale: Tensor) -> Tensor:
+    """x / scale, as torch rounds it. A scale of 0, which a group of zeros has, gives 0."""
+    inverse = scale.reciprocal().nan_to_num(math.nan, 0, 0)
+    return x.to(torch.promote_types(x.dtype, scale.dtype)) * inverse
+
+
+def _whole_zero(zero: Tensor, given: Tensor | float, qmin: int, qmax: int) -> Tensor:
+    is_floating = (
+        given.is_floating_point() if isinstance(given, Tensor) else isinstance(given, float)
+    )
+    return zero.round().clamp(qmin, qmax) if is_floating else zero
 
 
 def _fits(tensor: Tensor, x: Tensor) -> bool:
@@ -32,19 +50,24 @@ def _learned_step(
     qmax: int,
     axis: int | None,
     *,
+    round_zero_point: bool = True,
     scale_gradient: bool = False,
 ) -> Tensor:
     s, z = _along(scale, x, axis), _along(zero_point, x, axis)
     if scale_gradient:
-        s = s.detach() + (s - s.detach()) * (s.numel() / max(x.numel() * qmax, 1)) ** 0.5
-    low, high = qmin - z.detach().round(), qmax - z.detach().round()
-    v = x.detach().to(s.dtype) * s.detach().reciprocal()
-    clipped = v.clamp(low, high)
-    inside = (clipped == v).to(s.dtype)
-    steps = clipped.round() - clipped * inside
+        factor = (s.numel() / max(x.numel() * qmax, 1)) ** 0.5
+        s, z = [each.detach() + (each - each.detach()) * factor for each in (s, z)]
+    steps = _steps(x.detach(), s.detach())
+    if round_zero_point:
+        zero, free = _whole_zero(z.detach(), zero_point, qmin, qmax), steps.round()
+    else:
+        zero, free = z.detach(), (steps + z.detach()).round() - z.detach()
+    clipped = free.clamp(qmin - zero, qmax - zero)
+    inside = (clipped == free).to(steps.dtype)
+    error = clipped - steps.nan_to_num(math.nan) * inside
     if isinstance(zero_point, Tensor):
-        steps = steps - (z - z.detach()) * (1 - inside)
-    return x * inside + s * steps
+        error = error - (z - z.detach()) * (1 - inside)
+    return x * inside + s * error
 
 
 @grad_from(_learned_step)
@@ -56,23 +79,33 @@ def fake_quantize(
     qmin: int,
     qmax: int,
     axis: int | None = None,
+    round_zero_point: bool = True,
 ) -> Tensor:
-    """scale * (clamp(round(x / scale) + zero_point, qmin, qmax) - zero_point), as torch computes it.
+    """scale * (clamp(round(x / scale + zero_point), qmin, qmax) - zero_point), as torch computes it.
 
     `x`, `scale` and `zero_point` get the gradients of learned step size quantization. For one
     scale per channel, pass a vector and its `axis`, or a tensor that broadcasts to `x`.
-    `scale_gradient=True` divides the scale's gradient by sqrt(elements per scale * qmax).
+    `scale_gradient=True` divides the last two by sqrt(elements per scale * qmax).
+
+    A floating zero point is rounded into the range, as by torch's learnable operators. With
+    `round_zero_point=False` it is kept, as by `torch.fake_quantize_per_channel_affine`.
     """
     if qmin >= qmax or (not isinstance(scale, Tensor) and not scale > 0):
         raise GradSwapError("fake_quantize needs qmin below qmax, and a positive scale.")
-    s, z = _along(scale, x, axis), _along(zero_point, x, axis).round()
+    s, z = _along(scale, x, axis), _along(zero_point, x, axis)
     if not _fits(s, x) or not _fits(z, x):
         raise GradSwapError(
             f"fake_quantize: scale {tuple(s.shape)} and zero_point {tuple(z.shape)} must broadcast "
             f"to x {tuple(x.shape)}. For one per channel, pass axis=."
         )
-    levels = (x.to(s.dtype) * s.reciprocal()).clamp(qmin - z, qmax - z).round_()
-    return levels.add_(0.0).mul_(s).to(x.dtype)  # adding zero turns -0.0 into torch's 0.0
+    if round_zero_point:
+        z = _whole_zero(z, zero_point, qmin, qmax)
+        levels = _steps(x, s).clamp(qmin - z, qmax - z).round_()
+    else:
+        levels = (_steps(x, s) + z).round().clamp(qmin, qmax) - z
+    # torch multiplies by a lone scale in that scale's precision. Adding zero turns -0.0 into 0.0.
+    levels = levels if s.dim() else levels.to(s.dtype)
+    return levels.add_(0.0).mul_(s).to(x.dtype)
 
 
 @grad_from(identity, wrt="x")
@@ -97,14 +130,33 @@ def _rotated(x: Tensor, code: Tensor) -> Tensor:
     return code
 
 
+class _Pair(NamedTuple):
+    quantized: Tensor
+    indices: Tensor
+
+
+@public("gradswap.ops")
+class Quantized(_Pair):
+    """The pair (quantized, indices), with what a VQ-VAE's losses need."""
+
+    codes: Tensor  # the same values as `quantized`, with a gradient to the codebook alone
+    vectors: Tensor  # the input
+
+    def loss(self, commitment: float = 0.25) -> Tensor:
+        """Pulls the codes to the vectors, and `commitment` times as hard the vectors to the codes."""
+        to_vectors = (self.codes - self.vectors.detach()).square().mean()
+        return to_vectors + commitment * (self.vectors - self.codes.detach()).square().mean()
+
+
 def vector_quantize(
-    x: Tensor, codebook: Tensor, *, rotation: bool = False
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, codebook: Tensor, *, rotation: bool = False, train_codes: bool = True
+) -> Quantized:
     """The nearest row of `codebook` to each vector on the last axis of `x`, and its index.
 
-    The gradient reaches `x` straight through, or turned and scaled as the code is from `x`
-    (the rotation trick, arXiv:2410.06424). The chosen codes get their own gradient; pass
-    `codebook.detach()` if they learn from a separate loss.
+    The gradient of `quantized` reaches `x` straight through, or turned and scaled as the code is
+    from `x` (the rotation trick, arXiv:2410.06424). It also reaches the chosen codes, unless
+    `train_codes` is False. Write auxiliary losses on the result's `codes`, or use its `loss()`:
+    on `quantized`, the two losses of a VQ-VAE would work against each other.
     """
     if codebook.dim() != 2 or not len(codebook) or x.shape[-1:] != codebook.shape[1:]:
         raise GradSwapError(
@@ -112,9 +164,8 @@ def vector_quantize(
             f"{tuple(x.shape)} and {tuple(codebook.shape)}."
         )
     dtype = torch.promote_types(torch.promote_types(x.dtype, codebook.dtype), torch.float32)
-    centre = (
-        codebook.detach().to(dtype).median(0).values
-    )  # far from the origin, the squares would cancel
+    # Far from the origin, the squares would cancel. `median` has no deterministic CUDA kernel.
+    centre = codebook.detach().to(dtype).sort(0).values[(len(codebook) - 1) // 2]
     codes = codebook.detach().to(dtype) - centre
     with torch.autocast(x.device.type if not x.is_meta else "cpu", enabled=False):
         scores = torch.nn.functional.linear(
@@ -122,4 +173,7 @@ def vector_quantize(
         )
     indices = scores.max(-1).indices
     chosen = torch.nn.functional.embedding(indices, codebook)
-    return (_rotated if rotation else _straight_through)(x, chosen), indices
+    passed = chosen if train_codes else chosen.detach()
+    result = Quantized((_rotated if rotation else _straight_through)(x, passed), indices)
+    result.codes, result.vectors = chosen, x
+    return result

@@ -172,8 +172,8 @@ def test_a_decorator_in_between_still_runs():
 
 class TestGradFrom:
     def test_owns_both_modules(self):
-        model = nn.Sequential(GradFrom(nn.Linear(1, 1), nn.PReLU()))
-        assert list(model.state_dict()) == ["0.exact.weight", "0.exact.bias", "0.rule.weight"]
+        model = nn.Sequential(GradFrom(nn.Linear(1, 1).requires_grad_(False), nn.PReLU()))
+        assert set(model.state_dict()) == {"0.weight", "0.bias", "0.rule.weight"}
         model.double().eval()(torch.tensor([-2.0]).double()).backward()
         assert model[0].rule.weight.grad == -2 and not model[0].exact.training
 
@@ -183,6 +183,9 @@ class TestGradFrom:
         assert isinstance(model[0], GradFrom)
         model.load_state_dict(plain.state_dict())
         model.load_state_dict(model.state_dict())
+        assert not plain.load_state_dict(model.state_dict(), strict=False).missing_keys
+        plain.load_state_dict(nn.Sequential(GradFrom(nn.Linear(2, 2), torch.tanh)).state_dict())
+        model.load_state_dict(plain.state_dict())
         assert torch.equal(model[0].weight, plain[0].weight)
 
     def test_replaced_child(self):

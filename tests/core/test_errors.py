@@ -78,8 +78,8 @@ MISUSES = {
     r"gradient of `x` is asked for, but came as None": lambda: run(vjp(lambda g, x: None)),
     r"one gradient for each of `x`": lambda: run(vjp(lambda g, x: (g, None))),
     r"vjp needs a function": lambda: vjp(3),
-    r"NumPy cannot take `x`.*to_dense": lambda: grad_from(identity, numpy=True)(exact)(
-        torch.eye(2).to_sparse()
+    r"NumPy cannot take `x`.*dequantize": lambda: grad_from(identity, numpy=True)(exact)(
+        torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)
     ),
     r"2\^20 corners of `x`.*1,048,576.*batching.*smoothed": lambda: run(
         estimators.interpolate(), shape=(20,)
@@ -87,7 +87,7 @@ MISUSES = {
     r"2\^5000 corners": lambda: run(estimators.interpolate(), shape=(5000,)),
     r"no gradient of its own": lambda: run(native, np.sign),
     r"NumPy code, so it has no gradient": lambda: run(native, lambda x: x.detach().numpy()),
-    r"no tensor argument.*lambda self": lambda: Weights(1, 1).binary(),
+    r"reads `self.weight`.*approximation.*wrt=.*freeze": lambda: Weights(1, 1).binary().backward(),
     r"batching='row' is not known": lambda: run(identity, batching="row"),
     r"batching names 'data'": lambda: run(identity, batching={"data": "rows"}),
     r"client.get_executor": lambda: run(identity, executor=4),
@@ -103,7 +103,7 @@ def test_misuse(message):
     with pytest.raises(GradSwapError, match=message):
         MISUSES[message]()
     assert torch.is_grad_enabled()
-    assert "no tensor argument" in message or torch.equal(state, torch.get_rng_state())
+    assert "self.weight" in message or torch.equal(state, torch.get_rng_state())
 
 
 def test_users_exception_arrives_as_it_is_with_a_note():

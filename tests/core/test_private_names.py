@@ -223,3 +223,37 @@ def test_inductor():
     assert torch.equal(
         internals.inductor_compile(make_fx(lambda x: [x * 2 + 1])(x), [x])(x)[0], x * 2 + 1
     )
+
+
+def test_levels_and_wrappers():
+    levels = lambda x: (
+        internals.forward_levels(),
+        internals.derivative_levels(),
+        internals.is_wrapped(x),
+    )
+    assert inside(torch.func.hessian, levels) == (1, 2, True) and levels(torch.ones(1)) == (
+        0,
+        0,
+        False,
+    )
+    assert inside(
+        torch.vmap, lambda x: (internals.is_batched(x), internals.unbatched(x).shape)
+    ) == (True, (2,))
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(2), torch.ones(2))
+        assert forward_ad.unpack_dual(torch.vmap(internals.primal)(dual)).tangent is None
+
+
+def test_surroundings_of_a_pass():
+    x, kept = leaf(1.0), []
+    (y := x * 2).register_hook(lambda _: kept.append(internals.keeps_graph()))
+    y.backward(retain_graph=True)
+    y.backward()
+    assert kept == [True, False] and internals.autograd_is_on()
+    with torch.inference_mode(), torch.device("cpu"):
+        assert not internals.autograd_is_on() and internals.count_function_modes() == 1
+
+
+def test_tables_and_bases():
+    layer = torch.nn.PReLU()
+    assert internals.parameter_table(layer)["weight"] is internals.base_of(layer.weight[:1])

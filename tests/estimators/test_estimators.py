@@ -163,7 +163,7 @@ class TestFiniteDifference:
         exact, a, b = counted(lambda a, b: a**2 + b**2), leaf(3.0), leaf(3.0)
         rule = finite_difference({"a": 0.5, "b": 0.25}, method=method)
         grad_from(rule)(lambda a, b: exact(a, b))(a, b).backward()
-        assert [a.grad, b.grad] == slopes and exact.calls == 1 + calls
+        assert [a.grad, b.grad] == slopes and exact.calls == 2 + calls
 
     @pytest.mark.parametrize("method", ["central", "forward", "backward"])
     @pytest.mark.parametrize("step", [None, 1e-5])
@@ -185,7 +185,7 @@ class TestFiniteDifference:
         f, seen = swapped(finite_difference(1e-5), np.sin, batching=batching)
         x = torch.randn(100, 3, requires_grad=True)
         assert_close(gradients(f(x), x), gradients(x.sin(), x))
-        assert len(seen) == 1 + calls
+        assert len(seen) == 2 + calls
 
     def test_stacked_rows_are_bounded(self):
         f, seen = swapped(finite_difference(1e-5), lambda x: np.sin(x).sum(1), batching="rows")
@@ -197,7 +197,7 @@ class TestFiniteDifference:
         f, seen = swapped(finite_difference(1e-5), np.linalg.norm)
         x = torch.randn(10, 3, requires_grad=True)
         assert_close(gradients(torch.vmap(f)(x), x), gradients(x.norm(dim=1), x))
-        assert len(seen) == 10 * (1 + 6)
+        assert len(seen) == 10 * (2 + 6)
 
     def test_masked_outputs_are_harmless(self):
         x = leaf([1.0, 2.0])
@@ -218,7 +218,7 @@ class TestInterpolate:
             table[None, None], points.flip(-1)[None, None] / 2.5 - 1, align_corners=True
         )
         assert_close(gradients(f(points), points), gradients(sampled.flatten(), points))
-        assert len(seen) == 2
+        assert len(seen) == 3
 
     def test_steps_and_grid_lines(self):
         f, seen = swapped(interpolate(0.1), lambda x: np.square(x).sum())
@@ -260,7 +260,7 @@ class TestSmoothed:
         assert (
             torch.equal(draw(1), draw(1))
             and not torch.equal(draw(1), draw(2))
-            and len(seen) == 4 * 9
+            and len(seen) == 4 * 10
         )
         state = torch.get_rng_state()
         own = [

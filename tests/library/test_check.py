@@ -2,6 +2,7 @@
 
 import random
 
+import check_cases
 import matplotlib
 import numpy as np
 import pytest
@@ -225,3 +226,17 @@ def test_written_gradient_on_a_kink():
     assert check(
         grad_from(vjp(lambda g, x: g * (x > 0)))(torch.relu), torch.tensor([0.0, 1, -1])
     ).ok
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", [*check_cases.GOOD, *check_cases.BROKEN])
+def test_whole_models_and_subtle_faults(name, request):
+    if name == "fd_loose_ode_step_in_noise":
+        request.applymarker(pytest.mark.xfail(reason="no step gives a slope to compare with"))
+    report = check(*(check_cases.GOOD | check_cases.BROKEN)[name]())
+    assert report.ok == (name in check_cases.GOOD), report
+
+
+def test_surrogate_off_its_step_is_named():
+    report = check(grad_from(surrogates.atan())(lambda v: v > 3), 2 * torch.randn(200))
+    assert "not where the step is: the exact value steps at 3" in str(report)

@@ -76,13 +76,8 @@ OPERATIONS = {
     ),
     "fake_quantize": (
         partial(ops.fake_quantize, scale=0.3, zero_point=1, qmin=-4, qmax=3),
-        lambda x: (
-            ((x.double() / 0.3).round().clamp(-5, 2) + 0).to(
-                torch.promote_types(x.dtype, torch.float32)
-            )
-            * 0.3
-        ).to(x.dtype),
-        lambda x: x.clamp(-1.5, 0.6),
+        lambda x: (((x.double() / 0.3).round().clamp(-5, 2) + 0).float() * 0.3).to(x.dtype),
+        lambda x: x.clamp(-1.65, 0.75),
     ),
     "argmax_onehot": (
         ops.argmax_onehot,
@@ -226,17 +221,19 @@ class TestFakeQuantize:
             zero,
         )
         expected = gradients(
-            torch._fake_quantize_learnable_per_channel_affine(x, scale, zero, 0, -8, 7, 1.0),
+            torch._fake_quantize_learnable_per_channel_affine(
+                x, scale, zero, 0, -8, 7, (52 * 7) ** (-scaled / 2)
+            ),
             x,
             scale,
             zero,
         )
-        assert_close(found, (expected[0], expected[1] / (52 * 7) ** (scaled / 2), expected[2]))
+        assert_close(found, expected)
 
-    def test_closed_range_and_infinities(self):
-        x, scale = leaf([-math.inf, -1.0, 0.5, 0.6, math.inf]), leaf(0.5)
+    def test_range_is_tested_after_rounding(self):
+        x, scale = leaf([-math.inf, -1.0, 0.7, 0.8, math.inf]), leaf(0.5)
         ops.fake_quantize(x, scale, qmin=-2, qmax=1).sum().backward()
-        assert x.grad.tolist() == [0, 1, 1, 0, 0] and scale.grad == 0
+        assert x.grad.tolist() == [0, 1, 1, 0, 0] and scale.grad == pytest.approx(-0.4)
 
     @pytest.mark.parametrize("qmax", [3, 127])
     @pytest.mark.parametrize("scale", [[0.3], [[0.2], [0.4], [0.1]]])
@@ -328,3 +325,86 @@ def test_crop_has_its_gradient_on_the_border():
     position = leaf([[0.0, 9.0]])
     ops.crop(torch.arange(16.0).reshape(1, 1, 4, 4), position, 1).backward()
     expect(position.grad, [[4, 1]], rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_weight_under_an_absolute_maximum_scale_gets_a_gradient(dtype):
+    w = torch.randn(500, 32).to(dtype)
+    w[0] = 0
+    y = ops.fake_quantize(
+        w.requires_grad_(), w.detach().abs().amax(1, keepdim=True) / 7, qmin=-7, qmax=7
+    )
+    assert not y[0].any() and (torch.autograd.grad(y.sum(), w)[0] == 1).all()
+
+
+def test_fake_quantize_follows_torch_in_float64_and_for_fractional_zero_points():
+    x, scale, zero = torch.randn(2, 2000), torch.tensor([0.1, 0.3]), torch.tensor([0.4, 9.5])
+    ours = partial(ops.fake_quantize, qmin=-8, qmax=7)
+    same_bits(
+        ours(x.double(), 0.1, 1), torch.fake_quantize_per_tensor_affine(x.double(), 0.1, 1, -8, 7)
+    )
+    learnable = torch._fake_quantize_learnable_per_channel_affine(x, scale, zero, 0, -8, 7, 1.0)
+    same_bits(ours(x, scale, zero, axis=0), learnable)
+    plain = torch.fake_quantize_per_channel_affine(x.requires_grad_(), scale, zero, 0, -8, 7)
+    found = ours(x, scale, zero, axis=0, round_zero_point=False)
+    assert_close((found, *gradients(found, x)), (plain, *gradients(plain, x)))
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, partial(torch.compile, backend="aot_eager", fullgraph=True)]
+)
+def test_losses_of_a_vq_vae(transform):
+    x, codes = torch.randn(5, 4, requires_grad=True), CODES.clone().requires_grad_()
+
+    def ours(x):
+        result = ops.vector_quantize(x, codes, train_codes=False)
+        return result.quantized.sin().sum() + result.loss(0.5)
+
+    chosen = codes[ops.vector_quantize(x, codes).indices]
+    theirs = (x + (chosen - x).detach()).sin().sum() + F.mse_loss(chosen, x.detach())
+    theirs = theirs + 0.5 * F.mse_loss(x, chosen.detach())
+    assert_close(gradients(transform(ours)(x), x, codes), gradients(theirs, x, codes))
+
+
+@pytest.mark.parametrize("name", ["sort", "rank"])
+class TestLongRows:
+    @pytest.mark.parametrize(
+        "data",
+        [
+            lambda x: x,
+            lambda x: 300 * x,
+            lambda x: x / 100 + 1000,
+            torch.relu,
+            lambda x: (2 * x).round(),
+        ],
+    )
+    def test_gradient_is_that_of_all_pairs(self, name, data, hot):
+        operation, _, soft = OPERATIONS[name]
+        for _ in range(3):
+            x = data(torch.randn(2, 333)).requires_grad_()
+            wide = x.detach().double().requires_grad_()
+            (found,), (expected,) = gradients(operation(x), x), gradients(soft(wide), wide)
+            assert (found - expected).abs().max() < 1e-3 * expected.abs().max()
+        assert derived_count()
+
+    def test_options_and_transforms(self, name):
+        operation, _, soft = OPERATIONS[name]
+        x = torch.randn(2, 70, requires_grad=True)
+        ours = lambda x: operation(x.T, 0, True, temperature=0.5).T
+        scale = -0.5 if name == "sort" else 1
+        expected = gradients(soft(-2 * x) * scale, x)
+        for run in (
+            ours,
+            torch.compile(ours, backend="aot_eager", fullgraph=True),
+            lambda x: torch.vmap(ours)(x[None])[0],
+        ):
+            assert_close(
+                gradients(run(x), x), expected, rtol=0, atol=1e-3 * expected[0].abs().max().item()
+            )
+
+    def test_a_million_entries(self, name):
+        x = torch.randn(10**6, requires_grad=True)
+        (gradient,) = gradients(y := OPERATIONS[name][0](x), x)
+        # A common shift moves every sorted value with it, and no rank.
+        shift = uneven(y).double().sum() * (name == "sort")
+        assert abs(gradient.double().sum() - shift) < 1e-4 * gradient.abs().sum()

@@ -343,7 +343,10 @@ def test_functionalize_and_make_fx(transform):
     run, x = transform(lambda x: ops.round(x * 1) * x), leaf([0.3, 1.6])
     same_bits(run(x), x.round() * x)
     if transform(lambda x: x.detach() * 1)(x).requires_grad:
-        pytest.skip("this torch's make_fx erases detach")
+        # This torch's make_fx erases detach, so its graph must not train at all.
+        with pytest.raises(RuntimeError, match="not implemented"):
+            gradients(run(x), x)
+        return
     assert_close(gradients(run(x), x), gradients((x.round().detach() + x - x.detach()) * x, x))
 
 

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing import assert_close
 
-from gradswap import GradFrom, grad_from
+from gradswap import GradFrom, grad_from, ops
 
 
 class Block(nn.Module):
@@ -57,6 +58,14 @@ def worker(rank, file):
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
+    x = torch.randn(4, 60, requires_grad=True)
+    for operation in (ops.rank, ops.sort):
+        shared = distribute_tensor(
+            x.detach(), init_device_mesh("cpu", (2,)), [Shard(0)]
+        ).requires_grad_()
+        operation(shared).square().sum().backward()
+        (expected,) = torch.autograd.grad(operation(x).square().sum(), x)
+        assert_close(shared.grad.full_tensor(), expected, rtol=1e-4, atol=1e-3)
     dist.destroy_process_group()
 
 

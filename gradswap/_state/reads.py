@@ -1,0 +1,85 @@
+"""Which trainable tensors a function reads besides its arguments, found by watching it run."""
+
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradswap._runtime import internals
+
+# These read nothing but a tensor's description.
+_HARMLESS = frozenset(
+    """__get__ __len__ dim empty_like full_like is_complex is_floating_point new_empty new_full
+    new_ones new_tensor new_zeros numel ones_like size zeros_like""".split()
+)
+_SECOND_IS_A_MODEL = frozenset(["expand_as", "reshape_as", "to", "type_as", "view_as"])
+_VIEWS = (Tensor.data.__get__, Tensor.T.__get__, Tensor.mT.__get__, Tensor.real.__get__)  # type: ignore[attr-defined]
+
+
+class ReadWatch(TorchFunctionMode):
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        super().__init__()
+        self._arguments = arguments
+        self._seen: list[tuple[Any, Tensor]] = []
+        self._made: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if kwargs:
+            self._note(func, kwargs.values())
+        self._note(func, args[:1] if getattr(func, "__name__", "") in _SECOND_IS_A_MODEL else args)
+        result = func(*args, **kwargs) if kwargs else func(*args)
+        if func is Tensor.requires_grad_ or (kwargs and kwargs.get("requires_grad")):
+            self._made.append(result)
+        return result
+
+    def _note(self, func: Any, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, Tensor):
+                if internals.needs_gradient(value):
+                    self._seen.append((func, value))
+            elif type(value) in (list, tuple):
+                self._note(func, value)
+
+    def parameters(self) -> list[Tensor]:
+        """The leaves of the graph behind what was read, other than the arguments and the function's own."""
+        known = {*map(id, self._arguments), *map(id, self._made)}
+        read = {
+            id(tensor): weakref.ref(internals.unbatched(tensor))
+            for func, tensor in self._seen
+            if id(tensor) not in known and (func.__name__ not in _HARMLESS or func in _VIEWS)
+        }
+        self._seen.clear()  # what dies with this was the function's own
+        found = {id(leaf): leaf for each in read.values() for leaf in _leaves_behind(each())}
+        return [leaf for key, leaf in found.items() if key not in known]
+
+
+def _leaves_behind(tensor: Tensor | None) -> Iterable[Tensor]:
+    if tensor is None or not tensor.requires_grad:
+        return ()
+    base = internals.base_of(tensor)
+    if base is not None and base.requires_grad and not tensor.grad_fn:
+        return ()  # a view made with gradients off, whose base was seen too
+    if tensor.grad_fn is None:
+        return (tensor,)
+    # Remembered on the node, so that a state which grows step by step is walked once.
+    node: Any = tensor.grad_fn
+    found = node.metadata["gradswap"] = leaves_of_graph([node], set())
+    return found.values()
+
+
+def leaves_of_graph(nodes: list[Any], boundary: set[Any]) -> dict[int, Tensor]:
+    """By id, the leaves that autograd reaches from these nodes without passing the boundary."""
+    found: dict[int, Tensor] = {}
+    seen = {None, *boundary}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            if hasattr(node, "variable"):
+                found[id(node.variable)] = node.variable
+            elif "gradswap" in node.metadata:
+                found |= node.metadata["gradswap"]
+            else:
+                nodes += [following for following, _ in node.next_functions]
+    return found
