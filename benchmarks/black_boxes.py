@@ -7,6 +7,7 @@ import tempfile
 import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -124,6 +125,7 @@ def shortest_path():
 
 
 TESSERACT = """
+import sys
 import numpy as np
 from pydantic import BaseModel
 from tesseract_core.runtime import Array, Differentiable, Float64
@@ -136,11 +138,26 @@ class OutputSchema(BaseModel):
     y: Differentiable[Array[(None,), Float64]]
 
 def apply(inputs):
-    return OutputSchema(y=np.sin(inputs.x))
+    return OutputSchema(y=sys.modules["black_boxes"].SERVED[-1](np.array(inputs.x)))
 
 def vector_jacobian_product(inputs, vjp_inputs, vjp_outputs, cotangent_vector):
     return finite_difference_vjp(apply, inputs, vjp_inputs, vjp_outputs, cotangent_vector)
 """
+
+
+SERVED = []  # the function that the text above calls
+
+
+@contextmanager
+def served_by_tesseract(function):
+    import tesseract_torch
+    from tesseract_core import Tesseract
+
+    SERVED.append(function)
+    with tempfile.TemporaryDirectory() as folder:
+        (api := Path(folder, "tesseract_api.py")).write_text(TESSERACT)
+        served = Tesseract.from_tesseract_api(api, output_path=Path(folder))
+        yield lambda x: tesseract_torch.apply_tesseract(served, {"x": x})["y"]
 
 
 def sine(x):
@@ -161,16 +178,12 @@ def differences(function, **options):
 def finite_differences():
     x = torch.randn(256, dtype=torch.float64, requires_grad=True)
     upstream, rows = torch.randn_like(x), []
-    if tesseract := optional("tesseract_torch"):
-        from tesseract_core import Tesseract
-
-        with tempfile.TemporaryDirectory() as folder:
-            (api := Path(folder, "tesseract_api.py")).write_text(TESSERACT)
-            served = Tesseract.from_tesseract_api(api, output_path=Path(folder))
+    if optional("tesseract_torch"):
+        with served_by_tesseract(sine) as served:
             ways = {
                 "nothing declared": differences(sine),
                 "elementwise": differences(sine, batching="elementwise"),
-                "theirs": lambda x: tesseract.apply_tesseract(served, {"x": x})["y"],
+                "theirs": served,
             }
             times = race_functions(ways, [x], rounds=9)
         rows += [

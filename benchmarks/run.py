@@ -31,11 +31,12 @@ def main():
     import black_boxes
     import core
     import operations
+    import solvers
     import torch
 
     sections = {
         each.__name__: each
-        for module in (core, operations, black_boxes)
+        for module in (core, operations, black_boxes, solvers)
         for each in module.SECTIONS
     }
     parser = argparse.ArgumentParser(description=__doc__)

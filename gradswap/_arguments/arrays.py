@@ -55,8 +55,9 @@ def is_numeric_array(value: Any) -> bool:
     """Also for a SciPy sparse matrix, and for pandas' Series and DataFrame."""
     if torch.compiler.is_dynamo_compiling():
         return isinstance(value, ARRAYS)
-    if not isinstance(value, ARRAYS) and hasattr(type(value), "to_numpy"):
-        value = value.to_numpy()
+    if not isinstance(value, ARRAYS) and hasattr(type(value), "iloc"):
+        kinds = value.dtypes if value.ndim == 2 else [value.dtype]
+        return all(getattr(each, "kind", "O") in "biufc" for each in kinds)
     return (isinstance(value, ARRAYS) or is_sparse(value)) and value.dtype.kind in "biufc"
 
 
@@ -81,6 +82,8 @@ def to_tensor(array: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
             indices, values, entries.shape, check_invariants=False
         ).coalesce()
     array = np.asarray(array)
+    if array.dtype == object:  # a DataFrame with columns of several types
+        array = array.astype(float)
     supported = {"g": np.float64, "G": np.complex128}.get(array.dtype.char)
     tensor = torch.from_numpy(np.array(array, supported or array.dtype.type, order="C"))
     if tensor.is_complex():

@@ -57,6 +57,9 @@ class Wiring:
     ) -> Sequence[Tensor]:
         """See `Residuals.derivative`. The result can be differentiated, or raises when it is."""
         tangents, residuals = tangents or {}, self.residuals
+        for at, leaf in enumerate(self.part.tensors if tangents else ()):
+            if leaf in self.part.served and leaf not in tangents:  # a rule gets one for each
+                tangents = tangents | {leaf: torch.zeros_like(saved[at])}
         if residuals and not torch.is_grad_enabled() and not internals.intercepted():
             if not any(each.is_meta for each in saved):
                 return residuals.derivative(saved, upstream, wanted, tangents)

@@ -141,8 +141,9 @@ class _Failure(Job):
 
 def _no_higher_derivative(title: str) -> GradSwapError:
     return GradSwapError(
-        f"{title}: a derivative of its gradient was taken that this rule does not give. Without an "
-        "`hvp` it gives first derivatives only. Use an approximation written in torch for higher orders."
+        f"{title}: a derivative of its gradient was taken that this rule does not give. It gives "
+        "first derivatives only, or with an `hvp` second ones too. Use an approximation "
+        "written in torch for higher orders."
     )
 
 

@@ -45,12 +45,17 @@ def no_gradient(name: str, what: str) -> GradSwapError:
 def insist(parameter: Tensor, complaint: Complaint) -> None:
     """Raise if the next pass that reaches the parameter brings it nothing."""
 
-    def check(gradient: Tensor | None) -> None:
-        handle.remove()
-        if gradient is None and parameter.grad is None:
+    def complain() -> None:
+        if parameter.grad is None or not parameter.grad.any():  # nor has any earlier pass
             raise complaint(parameter)
 
-    handle = parameter.register_hook(check)
+    def check(gradient: Tensor | None) -> None:
+        handle.remove()
+        if gradient is None:
+            internals.at_end_of_pass(complain)
+
+    if parameter.requires_grad:  # it may have been frozen since the call
+        handle = parameter.register_hook(check)
 
 
 def insisting(parameters: Sequence[Tensor], complaint: Complaint | None) -> Tensor:

@@ -1,7 +1,9 @@
 """What a rule that runs in backward keeps of a call, and how it is asked for a derivative."""
 
+import inspect
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from operator import itemgetter
 from typing import Any
 
@@ -20,10 +22,23 @@ from gradswap._runtime import internals
 from gradswap._runtime.context import Context
 from gradswap._state.snapshot import Snapshot
 
+observing = ContextVar(
+    "observing", default=True
+)  # `check` makes calls that no rule should learn from
+
 
 def is_opaque(layer: Layer, numpy: bool) -> bool:
     """Whether autograd and vmap cannot look into the rule."""
     return numpy or layer.converts or not layer.traits.differentiable
+
+
+def _methods_of(rule: Any) -> tuple[Any, ...]:
+    return tuple(
+        each
+        for kind in type(rule).__mro__
+        for each in vars(kind).values()
+        if inspect.isfunction(each) and not each.__module__.startswith(("torch", "gradswap"))
+    )
 
 
 def saved_tensors(call: FlatCall, layer: Layer, part: RulePlan) -> list[Tensor]:
@@ -53,10 +68,11 @@ class Residuals:
         named = [(self.plan.paths[leaf], value) for leaf, value in self.others.items()]
         self.capture = capture = layer.capture()
         self.snapshot = None
-        if layer.function is not None and (
-            capture.reason or not is_immutable(tuple(self.others.values()))
-        ):
+        has_objects = not is_immutable(tuple(self.others.values()))
+        if layer.function is not None and (capture.reason or has_objects):
             self.snapshot = Snapshot(layer.function, named)
+        elif has_objects:  # the rule's own code says what it reads of them
+            self.snapshot = Snapshot(_methods_of(layer.rule), named)
         self.rerun = Rerun(call, part.title) if layer.traits.reruns else None
 
     def derivative(
@@ -86,6 +102,8 @@ class Residuals:
 
 def observe(call: FlatCall, layer: Layer, part: RulePlan) -> None:
     """Show the rule copies of a finished call, with gradients on so that it can train."""
+    if not observing.get():
+        return
 
     def copies(leaves: Sequence[Any]) -> list[Any]:
         return [each.detach().clone() if isinstance(each, Tensor) else each for each in leaves]

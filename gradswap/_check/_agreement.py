@@ -114,6 +114,10 @@ def judge_agreement(
     unit = votes.response * float(strength.sum()) or 1.0
     agreement, error = float(votes.total.sum()) / unit, votes.error / unit
     finding.agreement = max(-1.0, min(agreement, 1.0))
+    if costly and (noise := _noise_of_estimate(subject, target)):
+        finding.notes.append(
+            f"two estimates differ by {noise:.0%} of their size; more samples or `batching` cut that"
+        )
     finding.descent = _descent(subject, target, step, max(1, min(trials // 4, 4)))
 
     if agreement + 3 * error < (-0.1 if steady else -0.3) or (
@@ -138,6 +142,12 @@ def judge_agreement(
         or wrong_axis(subject, target, step)
     ):
         finding.problems.append(fault)
+
+
+def _noise_of_estimate(subject: Subject, target: Target) -> float:
+    (upstream,) = subject.random_upstreams(1)
+    first, second = (subject.gradient_or_zeros(target, upstream) for _ in range(2))
+    return float(((first - second).norm() / (first.norm() * second.norm()).sqrt()).nan_to_num(0, 1))
 
 
 def _part_with_wrong_sign(

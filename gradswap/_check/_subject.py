@@ -15,6 +15,7 @@ from gradswap._arguments.arrays import dense
 from gradswap._arguments.parameters import bind, read_signature
 from gradswap._arguments.plan import is_floating, values_from
 from gradswap._arguments.tree import flatten, frozen, is_immutable, leaves_of, paths, unflatten_each
+from gradswap._backward.residuals import observing
 from gradswap._decoration.swap import Swap, listening
 from gradswap._decoration.wrapper import wrap
 from gradswap._errors import GradSwapError
@@ -122,11 +123,13 @@ class Subject:
         self._buffers = {
             key: (getattr(*key), getattr(*key).detach().clone()) for key in self._buffers
         }
+        token = observing.set(False)
         try:
             with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
                 self._devices = devices
                 yield
         finally:
+            observing.reset(token)
             random.setstate(states[0])
             np.random.set_state(states[1])
             self._restore_buffers()

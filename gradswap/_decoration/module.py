@@ -4,7 +4,8 @@ from collections.abc import Callable
 from concurrent.futures import Executor
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor, nn
 
 from gradswap._decoration.stack import Wrt, decoration_of, options_of, stack
 from gradswap._decoration.swap import Swap
@@ -13,6 +14,7 @@ from gradswap._errors import GradSwapError
 from gradswap._names import public
 from gradswap._protocol.exact import Batching
 from gradswap._protocol.rule import Rule
+from gradswap._runtime import internals
 
 
 @public("gradswap")
@@ -84,6 +86,8 @@ class GradFrom(nn.Module):
                     f"`{name}` can only be replaced by a module. Build a new GradFrom."
                 )
         elif hasattr(exact, name) and name not in ("swap", *dir(self)) and not name.startswith("_"):
+            if type(value) is Tensor and name in (table := internals.parameter_table(exact)):
+                return table.update({name: value})  # as `functional_call` sets a parameter
             return setattr(exact, name, value)  # a schedule for `bits` must reach its reader
         super().__setattr__(name, value)
 
@@ -98,10 +102,15 @@ class GradFrom(nn.Module):
         for key in self._plain_keys():
             if (inner := f"{prefix}exact.{key}") in state:
                 state[prefix + key] = state.pop(inner)
+        versions = getattr(state, "_metadata", {})
+        for path in self._exact_paths():
+            if (inner := f"{prefix}exact.{path}".rstrip(".")) in versions:
+                versions[(prefix + path).rstrip(".")] = versions[inner]
         return state
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if plain := [key for key in self._plain_keys() if prefix + key in state_dict]:
+            self._load_with_versions({key: state_dict[prefix + key] for key in plain})
             state_dict |= {f"{prefix}exact.{key}": state_dict.pop(prefix + key) for key in plain}
             # A checkpoint from before the swap knows nothing of the rule.
             rules = {
@@ -112,6 +121,32 @@ class GradFrom(nn.Module):
             if not any(prefix + key in state_dict for key in rules):
                 state_dict |= {prefix + key: value for key, value in rules.items()}
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def _load_with_versions(self, entries: dict[str, Any]) -> None:
+        """torch looks for the exact module's format versions under `exact`, and takes it for an old one.
+
+        So load its entries once more at the end, as entries of today's format.
+        """
+
+        exact: Any = self._modules["exact"]
+
+        def load(*_: Any) -> None:
+            handle.remove()
+            state = exact.state_dict()
+            state.update(
+                {
+                    key: each
+                    for key, each in entries.items()
+                    if np.shape(each) == np.shape(state[key])
+                }
+            )
+            exact.load_state_dict(state, strict=False)
+
+        handle = self.register_load_state_dict_post_hook(load)
+
+    def _exact_paths(self) -> list[str]:
+        exact = self._modules.get("exact")
+        return [] if exact is None else [path for path, _ in exact.named_modules()]
 
     def _plain_keys(self) -> list[str]:
         """The exact module's keys, less any that would pass for one of our children."""

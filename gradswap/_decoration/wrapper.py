@@ -84,10 +84,9 @@ def wrap(swap: Swap) -> Any:
         return Swapped(swap)
     # A compiled function's attributes would lead Dynamo past the rule, as its source would TorchScript.
     function = swap.exact.function
-    marked = any(
-        name.startswith(internals.DYNAMO_ATTRIBUTE) for name in getattr(function, "__dict__", ())
-    )
-    method = functools.wraps(function, updated=() if marked else ("__dict__",))(_entry(swap))
+    method = functools.wraps(
+        function, updated=() if internals.is_compiled(function) else ("__dict__",)
+    )(_entry(swap))
     return internals.hide_from_torchscript(method)
 
 

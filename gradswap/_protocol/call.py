@@ -97,15 +97,15 @@ class BaseCall:
         after_self = self._flat.exact.spec.rules[part.rule].after_self
         return self._apply(self._function, part.selection, after_self, leading, extras)
 
-    def apply_other(self, function: Callable[..., Any], /, *leading: Any) -> Any:
+    def apply_other(self, function: Callable[..., Any], /, *leading: Any, **extras: Any) -> Any:
         """The same for a further function, which runs as it is now."""
         exact = self._flat.exact
         function = with_self(function, exact)
         rule = exact.spec.rules[self._part.rule]._replace(
-            **signature_of(function, len(leading), ())
+            **signature_of(function, len(leading), tuple(extras))
         )
         selection = select(exact.spec, self._flat.plan.signature, rule)
-        return self._apply(function, selection, rule.after_self, leading, {})
+        return self._apply(function, selection, rule.after_self, leading, extras)
 
     def _apply(
         self, function: Any, selection: Selection, after_self: bool, leading: Any, extras: Any
@@ -198,13 +198,13 @@ class Call(BaseCall):
         return unflatten(tree, iter(results))
 
     def exact_each(
-        self, changes: Iterable[Mapping[str, Any]], size: int
-    ) -> Generator[list[np.ndarray], None, None]:
-        """For each change, the floating outputs as arrays. The calls run on the executor.
+        self, changes: Iterable[Mapping[str, Any]], size: int, return_exceptions: bool = False
+    ) -> Generator[Any, None, None]:
+        """For each change, a list of the floating outputs as arrays. The calls run on the executor.
 
         `size` is about the number of elements that one call takes and returns.
         """
-        return self._each(self._verified.function, self._verified.executor, changes, size)
+        return self._each(*self._verified[:2], changes, size, return_exceptions)
 
     def _each(
         self,
@@ -212,13 +212,14 @@ class Call(BaseCall):
         executor: Executor | None,
         changes: Iterable[Mapping[str, Any]],
         size: int,
-    ) -> Generator[list[np.ndarray], None, None]:
-        layout = self._flat.layout
-        with closing(
-            run_all(map(partial(self._bound, function), changes), executor, size)
-        ) as results:
+        return_exceptions: bool = False,
+    ) -> Generator[Any, None, None]:
+        layout, calls = self._flat.layout, map(partial(self._bound, function), changes)
+        with closing(run_all(calls, executor, size, return_exceptions)) as results:
             for result in results:
-                if layout.tree is None:
+                if isinstance(result, Exception):
+                    yield result
+                elif layout.tree is None:
                     yield [self._as_array(result)]
                 else:
                     found = align(layout.tree, result, "output", self.title)

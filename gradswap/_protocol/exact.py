@@ -16,6 +16,7 @@ from gradswap._arguments.plan import Plan, Spec, values_from
 from gradswap._arguments.tree import is_immutable
 from gradswap._errors import GradSwapError
 from gradswap._names import name_of
+from gradswap._runtime import internals
 from gradswap._state.code import scan
 from gradswap._state.reach import Reach, declares_in_place, stored_attribute
 
@@ -64,8 +65,14 @@ class Exact:
         # Code that calls `.numpy()` can write into a tensor unseen, and Dynamo would imitate it.
         reach = Reach(function)
         self.converts = not self.numpy and reach.converts()
+        # A write through `.data` leaves no trace, so such code gets copies too.
+        through_data = any(
+            "data" in code.stored_attributes or ("data" in code.attributes and code.writes_in_place)
+            for code in reach.functions.values()
+        )
         self.in_place = not self.numpy and declares_in_place(function)
-        self.copies = self.numpy or self.converts or self.in_place
+        self.is_compiled = internals.is_compiled(function)
+        self.copies = self.numpy or self.converts or self.in_place or through_data
         self.written: set[str] = set()  # paths of state that its runs prove to change
         self.is_random = False  # a rerun has shown noise that cannot be replayed
         self._survey(reach)

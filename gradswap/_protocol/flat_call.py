@@ -55,6 +55,12 @@ class FlatCall:
 
     def parameters_read(self) -> list[Tensor]:
         """Those that the exact function read besides its arguments."""
+        if self.watch is not None and self.exact.is_compiled:  # which no watch can look into
+            return [
+                each
+                for each in Reach(self.exact.function).tensors().values()
+                if each.requires_grad and each.is_leaf
+            ]
         return self.watch.parameters() if self.watch else []
 
     def objects(self) -> list[tuple[str, Any]]:

@@ -12,7 +12,7 @@ from gradswap._arguments.arrays import dense, to_array
 from gradswap._errors import GradSwapError
 from gradswap._protocol.flat_call import FlatCall
 from gradswap._state.snapshot import Snapshot, changed_since_call
-from gradswap._state.streams import Replayed, Streams
+from gradswap._state.streams import OutOfReach, Replayed, Streams
 
 # (a function, an executor) -> the floating outputs of that function on the call's own arguments
 Run = Callable[[Any, Executor | None], list[np.ndarray]]
@@ -43,13 +43,12 @@ class Rerun:
         streams = Streams(snapshot)
         function, first = snapshot.guarded(first_run, exact.written, self.title)
         if _match(first, outputs):
-            # A worker may see other state, such as its own copy of a module's generator.
-            there = (
-                exact.executor
-                and not streams.moved()
-                and _match(run(function, exact.executor), outputs)
+            at_home = (
+                exact.executor is None
+                or streams.moved()
+                or not self._travels(run, function, outputs)
             )
-            return Verified(function, exact.executor if there else None, True)
+            return Verified(function, None if at_home else exact.executor, True)
         if streams.moved():  # workers would all start from one state
             return self._random(function, None)
         if exact.is_random or any(_differ(run(function, None), first) for _ in range(_DOUBTS)):
@@ -58,6 +57,14 @@ class Rerun:
             self.title,
             "the same arguments now give another result, so something that the function reads",
         )
+
+    def _travels(self, run: Run, function: Any, outputs: Sequence[Tensor]) -> bool:
+        """Whether a worker, which may see other state, gives the call's result too."""
+        function = Replayed(function.function, self.draws, tests=True) if self.draws else function
+        try:
+            return _match(run(function, self.exact.executor), outputs)
+        except OutOfReach:
+            return False
 
     def _random(self, function: Any, executor: Executor | None) -> Verified:
         """A draw that cannot be replayed is noise, unless the function's own state makes it."""

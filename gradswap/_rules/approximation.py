@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from gradswap._arguments.parameters import KEYWORD_ONLY, names_in, read_signature
 from gradswap._arguments.tree import map_leaves
 from gradswap._names import name_of
 from gradswap._protocol.call import BaseCall
 from gradswap._protocol.rule import Rule
+from gradswap._rules.written import extras_in
 
 
 class Approximation(Rule):
     def __init__(self, function: Callable[..., Any], defer: bool | None, fuse: bool) -> None:
         self.function, self.defer, self.fuse = function, defer, fuse
-        self.asks_for_output = "output" in names_in(read_signature(function)[0], KEYWORD_ONLY)
+        self.asks_for_output = bool(extras_in(function, "output"))
 
     def traits(self) -> Rule.Traits:
         return Rule.Traits(

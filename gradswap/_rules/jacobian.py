@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from gradswap._arguments.arrays import to_array
+from gradswap._arguments.tree import map_leaves
 from gradswap._errors import GradSwapError
 from gradswap._names import name_of, public
 from gradswap._protocol.call import Call
 from gradswap._protocol.rule import Rule
-from gradswap._rules.written import by_name, load_rule, require_function
+from gradswap._rules.written import by_name, extras_in, load_rule, require_function
 from gradswap._runtime.context import PLAIN
 from gradswap._state.portable import portable
 
@@ -38,11 +39,13 @@ def jacobian(fn: Callable[..., Any]) -> Rule:
 class _Jacobian(Rule):
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
+        self.extras = extras_in(function, "output")
 
     def traits(self) -> Rule.Traits:
         return Rule.Traits(
             name=name_of(self.function),
             function=self.function,
+            extras=self.extras,
             flat=True,
             reruns=False,
             derivative=True,
@@ -70,7 +73,9 @@ class _Jacobian(Rule):
                 "tensors. Stack the outputs and unpack the containers, or use `vjp`."
             )
         if "matrices" not in call.cache:
-            returned = call.apply()
+            returned = map_leaves(
+                _private, call.apply(**{name: call.output for name in self.extras})
+            )  # the function may fill one buffer on every call
             # Nested lists are one matrix, as in SciPy's `jac`.
             alone = len(call.names) == 1 and isinstance(returned, list)
             call.cache["matrices"] = (
@@ -94,6 +99,16 @@ class _Jacobian(Rule):
 
     def __repr__(self) -> str:
         return f"gradswap.jacobian({name_of(self.function)})"
+
+
+def _private(leaf: Any) -> Any:
+    return (
+        leaf.detach().clone()
+        if isinstance(leaf, Tensor)
+        else leaf.copy()
+        if hasattr(leaf, "copy")
+        else leaf
+    )
 
 
 def _times(matrix: Any, vector: Tensor) -> Any:

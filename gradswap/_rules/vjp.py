@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from gradswap._arguments.parameters import KEYWORD_ONLY, names_in, read_signature
 from gradswap._errors import GradSwapError
 from gradswap._names import name_of, public
 from gradswap._protocol.call import Call
 from gradswap._protocol.rule import Rule
-from gradswap._rules.written import by_name, load_rule, require_function, zeros_like
+from gradswap._rules.written import by_name, extras_in, load_rule, require_function, zeros_like
 from gradswap._state.portable import portable
 
 
@@ -39,8 +38,7 @@ def vjp(fn: Callable[..., Any], *, jvp: Callable[..., Any] | None = None) -> Rul
 class _Vjp(Rule):
     def __init__(self, backward: Callable[..., Any], forward: Any = None) -> None:
         self.backward, self.forward = backward, forward
-        declared = names_in(read_signature(backward)[0], KEYWORD_ONLY)
-        self.extras = tuple(name for name in declared if name in ("wanted", "output"))
+        self.extras = extras_in(backward, "wanted", "output")
 
     def traits(self) -> Rule.Traits:
         return Rule.Traits(
@@ -71,4 +69,7 @@ class _VjpAndJvp(_Vjp):
             tangents[name] if name in tangents else zeros_like(call.arguments[name])
             for name in call.names
         ]
-        return call.apply_other(self.forward, every[0] if len(every) == 1 else tuple(every))
+        extras = {name: call.output for name in extras_in(self.forward, "output")}
+        return call.apply_other(
+            self.forward, every[0] if len(every) == 1 else tuple(every), **extras
+        )

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gradswap._arguments.parameters import KEYWORD_ONLY, names_in, read_signature
 from gradswap._arguments.tree import entries, map_leaves
 from gradswap._errors import GradSwapError
 from gradswap._names import listing, public
@@ -18,6 +19,13 @@ def require_function(function: Any, rule: str, example: str) -> None:
         raise GradSwapError(
             f"{rule} needs a function, but got a {type(function).__name__}. Write {rule}({example})."
         )
+
+
+def extras_in(function: Any, *offered: str) -> tuple[str, ...]:
+    """Those of these names that the function asks for, as keyword-only parameters."""
+    return tuple(
+        name for name in names_in(read_signature(function)[0], KEYWORD_ONLY) if name in offered
+    )
 
 
 def by_name(call: BaseCall, returned: Any, what: str) -> dict[str, Any]:

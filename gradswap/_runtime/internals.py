@@ -56,7 +56,17 @@ def by_id(address: int) -> Any:
     return ctypes.cast(address, ctypes.py_object).value
 
 
-DYNAMO_ATTRIBUTE = "_torchdynamo"  # how the attributes begin that Dynamo leaves on a function
+_DYNAMO_ATTRIBUTE = "_torchdynamo"  # how the attributes begin that Dynamo leaves on a function
+
+
+def is_compiled(function: Any) -> bool:
+    """Whether this came from torch.compile or TorchScript."""
+    marked = any(name.startswith(_DYNAMO_ATTRIBUTE) for name in getattr(function, "__dict__", ()))
+    return marked or type(function).__name__ in (
+        "OptimizedModule",
+        "RecursiveScriptModule",
+        "TopLevelTracedModule",
+    )
 
 
 def hide_from_torchscript(function: F) -> F:
@@ -249,6 +259,24 @@ def is_requested(node: Any) -> bool:
         return bool(_C._will_engine_execute_node(node))
     except RuntimeError:  # raised for exactly the leaves that autograd.grad asks for
         return True
+
+
+def at_end_of_pass(callback: Callable[[], None]) -> None:
+    """Run this when the running backward pass has finished, and each pass that it is nested in."""
+
+    def finish() -> None:
+        outer = _C._current_autograd_node()
+        if outer is None:
+            return callback()
+
+        # Reentrant checkpointing runs a pass inside a node of the real one.
+        def resume(*_: Any) -> None:
+            handle.remove()
+            at_end_of_pass(callback)
+
+        handle = outer.register_hook(resume)
+
+    torch.autograd.Variable._execution_engine.queue_callback(finish)
 
 
 def requested(ctx: Any) -> tuple[bool, ...]:

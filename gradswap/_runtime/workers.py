@@ -5,7 +5,7 @@ import sys
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Executor, Future
+from concurrent.futures import BrokenExecutor, Executor, Future
 from functools import partial
 from typing import Any
 
@@ -17,12 +17,23 @@ _MAX_PENDING_ELEMENTS = 2**24
 
 
 def run_all(
-    calls: Iterable[Callable[[], Any]], executor: Executor | None, size: int
+    calls: Iterable[Callable[[], Any]],
+    executor: Executor | None,
+    size: int,
+    return_exceptions: bool = False,
 ) -> Generator[Any, None, None]:
     """The results in order. `size` is the number of elements that one call takes and returns."""
+
+    def outcome(get: Callable[[], Any]) -> Any:
+        try:
+            return get()
+        except Exception as error:
+            if not return_exceptions or isinstance(error, BrokenExecutor):
+                raise
+            return error
+
     if executor is None:
-        for call in calls:
-            yield call()
+        yield from map(outcome, calls)
         return
     window = min(_MAX_PENDING, max(16, _MAX_PENDING_ELEMENTS // max(size, 1)))
     context = Context.current()
@@ -31,10 +42,10 @@ def run_all(
         for call in calls:
             pending.append(executor.submit(_Parcel(call, context)))
             if len(pending) >= window or pending[0].done():
-                yield pending[0].result()
+                yield outcome(pending[0].result)
                 pending.popleft()
         while pending:
-            yield pending[0].result()
+            yield outcome(pending[0].result)
             pending.popleft()
     finally:
         for future in pending:

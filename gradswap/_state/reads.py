@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from gradswap._runtime import internals
@@ -12,7 +13,7 @@ from gradswap._runtime import internals
 # These read nothing but a tensor's description.
 _HARMLESS = frozenset(
     """__get__ __len__ dim empty_like full_like is_complex is_floating_point new_empty new_full
-    new_ones new_tensor new_zeros numel ones_like size zeros_like""".split()
+    new_ones new_tensor new_zeros numel ones_like rand_like randn_like size zeros_like""".split()
 )
 _SECOND_IS_A_MODEL = frozenset(["expand_as", "reshape_as", "to", "type_as", "view_as"])
 _VIEWS = (Tensor.data.__get__, Tensor.T.__get__, Tensor.mT.__get__, Tensor.real.__get__)  # type: ignore[attr-defined]
@@ -26,6 +27,8 @@ class ReadWatch(TorchFunctionMode):
         self._made: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling():  # compiled code inside the function
+            return func(*args, **(kwargs or {}))
         if kwargs:
             self._note(func, kwargs.values())
         self._note(func, args[:1] if getattr(func, "__name__", "") in _SECOND_IS_A_MODEL else args)

@@ -1,6 +1,6 @@
 """The state that a function read at a call, for rules that run it in backward."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,7 +11,7 @@ from gradswap._arguments.tree import is_immutable
 from gradswap._errors import GradSwapError
 from gradswap._runtime import internals, witness
 from gradswap._state.code import UNBOUND
-from gradswap._state.reach import Reach
+from gradswap._state.reach import Reach, Slot
 from gradswap._state.restore import Restored
 
 T = TypeVar("T")
@@ -22,8 +22,10 @@ _MAX_COMPARED = 2**14  # elements of an array; a larger one is sampled
 class Snapshot(Reach):
     """Variables that were rebound can be put back. Any other change is an error."""
 
-    def __init__(self, function: Any, arguments: Iterable[tuple[str, Any]] = ()) -> None:
+    def __init__(self, function: Any, arguments: Sequence[tuple[str, Any]] = ()) -> None:
         super().__init__(function, arguments)
+        for path, value in arguments:  # what is inside one may change too
+            self.slots.append(Slot(path, None, None, lambda value=value: value, value, None))  # type: ignore[misc]
         self._contents = [_contents(slot.value) for slot in self.slots]
 
     def guarded(self, run: Callable[[Any], T], written: set[str], title: str) -> T:
@@ -65,6 +67,10 @@ def changed_since_call(title: str, what: str) -> GradSwapError:
 
 
 def _contents(value: Any) -> Any:
+    if hasattr(type(value), "tocoo"):  # SciPy's sparse matrices
+        value = getattr(value, "data", None)
+    elif hasattr(type(value), "iloc"):  # pandas' Series and DataFrame
+        return repr(value.iloc[:: 1 + value.size // _MAX_COMPARED].to_numpy().tolist())
     if isinstance(value, np.ndarray):
         return value.flat[:: 1 + value.size // _MAX_COMPARED].tobytes() if value.size else None
     if not isinstance(value, Tensor):

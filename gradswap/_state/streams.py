@@ -41,11 +41,18 @@ class Streams:
         return [(stream, was) for stream, was in self._states if not _same(_get_state(stream), was)]
 
 
+class OutOfReach(Exception):
+    """A worker imports a module's generator, and so does not use the copy that it was sent."""
+
+
 class Replayed:
     """A function that always starts from these states, and leaves the generators as it found them."""
 
-    def __init__(self, function: Callable[..., Any], states: list[tuple[Stream, Any]]) -> None:
-        self.function, self.states = function, states
+    def __init__(
+        self, function: Callable[..., Any], states: list[tuple[Stream, Any]], tests: bool = False
+    ) -> None:
+        """With `tests`, it raises `OutOfReach` if the function draws from other copies of them."""
+        self.function, self.states, self.tests = function, states, tests
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with _drawing:
@@ -53,7 +60,15 @@ class Replayed:
             try:
                 for stream, state in self.states:
                     _set_state(stream, state)
-                return self.function(*args, **kwargs)
+                result = self.function(*args, **kwargs)
+                own = [
+                    (each, was)
+                    for each, was in self.states
+                    if self.tests and isinstance(each, _GENERATORS)
+                ]
+                if any(_same(_get_state(each), was) for each, was in own):
+                    raise OutOfReach
+                return result
             finally:
                 for stream, state in present:
                     _set_state(stream, state)

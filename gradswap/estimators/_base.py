@@ -18,39 +18,41 @@ from ._prober import Prober
 
 # A number, an array that broadcasts to the argument, or a dict of those by argument name.
 PerArgument = float | Sequence[float] | Tensor | dict[str, Any]
+Bounds = tuple[Any, Any] | dict[str, tuple[Any, Any]] | None
 
 
 @dataclass(frozen=True, eq=False)
 class Estimator(Rule):
     _: KW_ONLY
     max_calls: int = 100_000
+    retries: int = 0
+
+    def __post_init__(self) -> None:
+        self._require(
+            "retries", isinstance(self.retries, int) and self.retries >= 0, "a whole number from 0"
+        )
 
     def traits(self) -> Rule.Traits:
         # An array among the options fits one item, and not a stack of them.
         arrays = any(isinstance(each, Tensor | np.ndarray) for each in leaves_of(vars(self)))
-        return Rule.Traits(flat=True, reads_output=False, batches=not arrays, costly=True)
+        return Rule.Traits(flat=True, batches=not arrays, costly=True)
 
     def vjp(self, call: Call, grad_output: dict[str, Tensor], wanted: set[str]) -> dict[str, Any]:
-        tensors, estimates = call.tensors, {}
-        if any(tensors[path].numel() for path in wanted) and any(
+        found = self._zeros(call, wanted)
+        if any(each.numel() for each in found.values()) and any(
             each.any() for each in grad_output.values()
         ):
-            with closing(
-                Prober(call, grad_output, wanted, self.max_calls, self.widens())
-            ) as prober:
-                with torch.no_grad():
-                    found = self.estimate(prober)
-                estimates = {
-                    path: prober.as_gradient(path, each.clone()) for path, each in found.items()
+            with closing(Prober(call, grad_output, wanted, self, False)) as prober:
+                found |= {
+                    path: prober.as_gradient(path, each)
+                    for path, each in self.estimate(prober).items()
                 }
-        return {
-            path: estimates[path] if path in estimates else torch.zeros_like(tensors[path])
-            for path in wanted
-        }
+        return found
 
-    def widens(self) -> bool:
-        """Whether NumPy code is probed in float64."""
-        return False
+    def _zeros(self, call: Call, paths: set[str]) -> dict[str, Tensor]:
+        return {
+            path: torch.zeros_like(tensor) for path, tensor in call.tensors.items() if path in paths
+        }
 
     def estimate(self, prober: Prober) -> dict[str, Tensor]:
         """The gradient of each wanted leaf, in the shape of its coordinates."""
@@ -72,6 +74,15 @@ class Estimator(Rule):
             option,
             all(((each > 0) & each.isfinite()).all() for each in values),
             "positive and finite",
+        )
+
+    def _require_bounds(self) -> None:
+        given = getattr(self, "bounds")  # noqa: B009
+        pairs = given.values() if isinstance(given, dict) else [given or (None, None)]
+        self._require(
+            "bounds",
+            all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs),
+            "(low, high)",
         )
 
     def _require_count(self, option: str) -> None:

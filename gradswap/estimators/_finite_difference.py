@@ -1,203 +1,185 @@
-"""Finite differences, one coordinate at a time."""
+"""The finite-difference rule: its options, and the way from a call's tensors to flat arrays and back."""
 
-from collections.abc import Mapping
+import math
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from contextlib import closing, suppress
 from dataclasses import KW_ONLY, dataclass, replace
-from functools import cache
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from gradswap._errors import GradSwapError
 from gradswap._names import listing, public
+from gradswap._protocol.call import Call
 from gradswap._protocol.rule import Rule
 
-from ._base import Estimator, PerArgument
-from ._calibration import MAX_CALIBRATION_CALLS, Box, Calibration
+from ._base import Bounds, Estimator, PerArgument
+from ._differences.colouring import Colouring
+from ._differences.derivatives import Derivatives, Known
+from ._differences.jacobian import Untrusted
+from ._flat import Flat
 from ._prober import Prober
+
+_SIDES = {"central": 0, "forward": 1, "backward": -1, "complex": 0}
+_SURVEY_CALLS = 12
+_INSIST = "or insist with finite_difference(step=...)."
+_CAUSES = {
+    "steps": "is flat between steps in {}, so differences would be zero. Use "
+    f"estimators.smoothed(sigma=...), {_INSIST}",
+    "noise": "has no steady slope in {} at any step. If a solver inside makes that noise, tighten its "
+    f"tolerance (rtol=1e-9, say). If the function has steps, use estimators.smoothed(sigma=...), {_INSIST}",
+    "random": "is random in a way that cannot be replayed, so differences in {} would be noise. Let it "
+    f"draw from a Generator that it takes as an argument, use estimators.smoothed(sigma=...), {_INSIST}",
+    "undefined": "is NaN or infinite next to the point in {}. Keep the probes "
+    "inside its domain, with bounds=.",
+    "declaration": "has an output that depends on {}, which radius=, sparsity= or batching= rules "
+    "out. Widen that declaration, or leave it out.",
+    "complex": "does not carry an imaginary part through {}, as abs, real and casts do not. Leave out "
+    "method='complex'.",
+}
 
 
 @public("gradswap.estimators")
 @dataclass(frozen=True, eq=False)
 class finite_difference(Estimator):
-    """<g, f(x + h e) - f(x - h e)> / 2h for each coordinate e, for smooth deterministic functions.
+    """<g, f(x + h e) - f(x - h e)> / 2h for each coordinate e, for smooth functions.
 
     >>> import numpy as np, torch, gradswap
     >>> log = gradswap.grad_from(finite_difference())(np.log)
     >>> torch.func.grad(log)(torch.tensor(0.25))
     tensor(4.)
 
-    The error is of order h^2 at two calls per coordinate, and of order h at one call with
-    `method="forward"` or `"backward"`. With no `step`, h follows each value's scale and the
-    function's real precision, which up to 12 further calls find out. No probe crosses `bounds`,
-    a pair (low, high) with None for no bound. `step` and `bounds` may be dicts by argument name.
-    NumPy code is probed in float64 unless `float64` is False.
+    With no `step`, each coordinate gets an error estimate, and a step that shrinks under curvature
+    and grows under noise (after Moré and Wild, "Estimating derivatives of noisy simulations"). A
+    slope that cannot be trusted raises. It costs two calls per coordinate and about a dozen more;
+    `method="forward"`, `"backward"` and `"complex"` cost one. It also gives forward mode and second
+    derivatives.
+
+    With `radius`, an output depends only on inputs within that many places along each axis; with
+    `sparsity`, on those that a matrix of outputs by inputs marks. Inputs that share no output are
+    then probed together. No probe crosses `bounds`, a pair (low, high) with None for no bound. These
+    and `step` may be dicts by argument name. NumPy code is probed in float64 unless `float64` is False.
     """
 
     step: PerArgument | None = None
     _: KW_ONLY
-    method: Literal["central", "forward", "backward"] = "central"
-    bounds: tuple[Any, Any] | dict[str, tuple[Any, Any]] | None = None
+    method: Literal["central", "forward", "backward", "complex"] = "central"
+    bounds: Bounds = None
+    radius: int | tuple[int, ...] | dict[str, Any] | None = None
+    sparsity: Any = None
     float64: bool = True
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.step is not None:
             self._require_positive("step")
-        self._require(
-            "method",
-            self.method in ("central", "forward", "backward"),
-            "'central', 'forward' or 'backward'",
-        )
-        pairs = (
-            self.bounds.values()
-            if isinstance(self.bounds, Mapping)
-            else [self.bounds or (None, None)]
-        )
-        self._require(
-            "bounds",
-            all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs),
-            "(low, high)",
-        )
+        self._require("method", self.method in _SIDES, f"one of {listing(_SIDES)}")
+        self._require_bounds()
+        radii = self.radius.values() if isinstance(self.radius, Mapping) else [self.radius or 0]
+        whole = all(np.asarray(each).dtype.kind in "iu" and np.min(each) >= 0 for each in radii)
+        self._require("radius", whole, "a whole number from 0, or one for each axis")
 
     def traits(self) -> Rule.Traits:
-        return replace(super().traits(), derivative=True)
+        declares = self.radius is not None or self.sparsity is not None  # which speak of one item
+        traits = super().traits()
+        return replace(traits, derivative=True, batches=traits.batches and not declares)
 
-    def widens(self) -> bool:
-        return self.float64
-
-    def estimate(self, prober: Prober) -> dict[str, Tensor]:
-        leaves, central = prober.wanted, self.method == "central"
-        boxes = {leaf: self._box(prober, leaf) for leaf in leaves}
-        given = {leaf: prober.option("step", self.step, leaf, None) for leaf in leaves}
-        steps = {
-            leaf: prober.spread("step", step, leaf)
-            for leaf, step in given.items()
-            if step is not None
-        }
-        open_boxes = {leaf: box for leaf, box in boxes.items() if leaf not in steps}
-        count = sum(box.point.shape[-1] for box in boxes.values())
-        extra = MAX_CALIBRATION_CALLS if open_boxes else not central
-        prober.expect(
-            count * (1 + central) + extra,
-            f"the {count:,} coordinates of {listing(leaves)}",
+    def vjp(self, call: Call, grad_output: dict[str, Tensor], wanted: set[str]) -> dict[str, Any]:
+        if not any(each.any() for each in grad_output.values()):
+            return self._zeros(call, wanted)
+        found = self._derive(
+            call, wanted, lambda flat, of: flat.by_path(of.vjp(flat.outputs(grad_output)))
         )
+        return self._zeros(call, wanted) | found
 
-        @cache
-        def base() -> list[Tensor]:
-            return prober.evaluate({leaves[0]: boxes[leaves[0]].point[None]}, lambda _: "nothing")
+    def jvp(self, call: Call, tangents: dict[str, Tensor]) -> dict[str, Any]:
+        moved = {path for path, tangent in tangents.items() if tangent.any()}
+        found = self._derive(
+            call, moved, lambda flat, of: flat.by_output(of.jvp(flat.inputs(tangents)))
+        )
+        return {path: each.new_zeros(each.shape) for path, each in call.outputs.items()} | found
 
-        if open_boxes:
-            calibration = Calibration(prober, open_boxes, central)
-            steps |= calibration.steps()
-            boxes |= calibration.boxes
-            base = lambda: calibration.base  # type: ignore[assignment] # noqa: E731
-        slopes = {
-            leaf: self._slopes(prober, leaf, boxes[leaf], steps[leaf], base) for leaf in leaves
-        }
-        for leaf in open_boxes:
-            if steps[leaf] is calibration.usual[leaf]:
-                continue
-            if (drowned := calibration.drowned(leaf, steps[leaf], slopes[leaf])).any():
-                sizes = torch.empty_like(slopes[leaf])
-                again = self._slopes(
-                    prober, leaf, boxes[leaf], calibration.usual[leaf], base, sizes
-                )
-                # Take the usual step's slope where rounding explains the difference.
-                drowned &= (again - slopes[leaf]).abs() * steps[leaf] < 4 * calibration.eps * sizes
-                slopes[leaf] = torch.where(drowned, again, slopes[leaf])
-        return slopes
-
-    def _box(self, prober: Prober, leaf: str) -> Box:
-        point = prober.points[leaf]
-        low, high = prober.option("bounds", self.bounds, leaf, None) or (None, None)
-        if low is None and high is None:
-            return Box(point, torch.full_like(point, -torch.inf), torch.full_like(point, torch.inf))
-        low = prober.spread("bounds", -torch.inf if low is None else low, leaf)
-        high = prober.spread("bounds", torch.inf if high is None else high, leaf)
-        # A value that was clamped to a bound may lie past it by rounding.
-        dtype = prober.call.tensors[leaf].real.dtype
-        if (
-            (point < low.to(dtype).minimum(low))
-            | (point > high.to(dtype).maximum(high))
-            | (low >= high)
-        ).any():
-            raise GradSwapError(
-                f"{prober.title}: `{leaf}` lies outside its bounds, or they leave no room. "
-                "Clamp the argument, or widen the bounds."
-            )
-        return Box(point.clamp(low, high), low, high)
-
-    def _slopes(
+    def hvp(
         self,
-        prober: Prober,
-        leaf: str,
-        box: Box,
-        step: Tensor,
-        base: Any,
-        sizes: Tensor | None = None,
-    ) -> Tensor:
-        """`sizes` is filled with the weighted size of the outputs that each coordinate moves."""
-        point = box.point
-        step = box.fitting(step)
-        if self.step is not None or self.bounds is not None:
-            prober.require_movable(leaf, step, "step")
-        up, down = point + step < box.high, point - step > box.low
-        interior = bool((up & down).all())
-        if self.method == "central" and interior:
-            offsets = [step, -step]
-        elif self.method == "central":  # at a bound, the three-point formula on the open side
-            offsets = [
-                torch.where(up, step, -step),
-                torch.where(up & down, -step, torch.where(up, 2 * step, -2 * step)),
-            ]
-        else:
-            offsets = [torch.where(up if self.method == "forward" else ~down, step, -step)]
-        targets = torch.stack([prober.rounded(leaf, point + offset) for offset in offsets])
-        a, b = targets[0] - point, targets[-1] - point
-        slopes = point.new_empty(*prober.groups, point.shape[-1])
-        for block in prober.blocks(point.shape[-1]):
-            part = slice(block.start, block.stop)
-            points = point.expand(len(offsets), len(block), *point.shape).clone()
-            points[..., part].diagonal(dim1=1, dim2=-1).copy_(targets[..., part])
-            values = prober.evaluate(
-                {leaf: points.flatten(0, 1)},
-                lambda probe, block=block: _coordinate(prober, leaf, block[probe % len(block)]),  # type: ignore[misc]
+        call: Call,
+        grad_output: dict[str, Tensor],
+        tangents: dict[str, Tensor],
+        wanted: set[str],
+    ) -> dict[str, Any]:
+        moved = {path for path, tangent in tangents.items() if tangent.any()}
+
+        def product(flat: Flat, of: Derivatives) -> dict[str, Tensor]:
+            return flat.by_path(of.hvp(flat.outputs(grad_output), flat.inputs(tangents)))
+
+        return self._zeros(call, wanted) | self._derive(call, wanted | moved, product)
+
+    def _derive(
+        self,
+        call: Call,
+        paths: Collection[str],
+        product: Callable[[Flat, Derivatives], dict[str, Tensor]],
+    ) -> dict[str, Tensor]:
+        prober = Prober(call, None, paths, self, self.float64)
+        if not prober.wanted or not any(each.numel() for each in call.outputs.values()):
+            return {}
+        flat = Flat(prober, self.bounds, self.step)
+        colouring = flat.colouring(self.radius, self.sparsity)
+        probes = colouring.size * (1 + (self.method == "central")) + flat.chooses * _SURVEY_CALLS
+        prober.expect(probes, f"the {len(flat.steps):,} coordinates of {listing(prober.wanted)}")
+        try:
+            with closing(prober), np.errstate(all="ignore"):
+                return product(flat, self._derivatives(flat, colouring))
+        except (Untrusted, GradSwapError) as error:
+            coordinate, cause = error.args if isinstance(error, Untrusted) else (0, "")
+            if cause in ("", "noise", "random") and _has_diverged(call):
+                # A sampler or a line search can step back from a NaN, and not from an error.
+                return {
+                    path: each * math.nan for path, each in (call.tensors | call.outputs).items()
+                }
+            if not cause:
+                raise
+            if cause == "undefined":
+                prober.raise_failure()
+            hint = " A `batching` that is not true does this too." * (
+                cause == "noise" and bool(prober.batching)
             )
-            first, last = (
-                [value[side] for value in values]
-                for side in (slice(len(block)), slice(-len(block), None))
-            )
+            message = _CAUSES[cause].format(flat.name(coordinate))
+            raise GradSwapError(f"{call.title}: the function {message}{hint}") from None
 
-            def score(these: list[Tensor], those: list[Tensor]) -> Tensor:
-                return prober.score([x - y for x, y in zip(these, those, strict=True)]).movedim(
-                    0, -1
-                )
+    def _derivatives(self, flat: Flat, colouring: Colouring) -> Derivatives:
+        prober = flat.prober
+        known = prober.call.cache.setdefault((id(self), *prober.wanted), Known())
+        if known.base is None and flat.chooses and not prober.repeats():
+            raise Untrusted(0, "random")
+        problem = flat.problem(known, self.method == "central")
+        declared = (
+            self.radius is not None
+            or self.sparsity is not None
+            or (flat.chooses and bool(prober.batching))
+        )
+        derivatives = Derivatives(
+            problem=problem,
+            colouring=colouring,
+            steps=flat.steps,
+            side=_SIDES[self.method],
+            tests_colouring=declared and colouring.size < len(flat.steps),
+            looks_discrete=flat.chooses and flat.looks_discrete(problem),
+            known=known,
+        )
+        if self.method == "complex" and known.blocks is None:
+            derivatives.take_complex_steps()
+        return derivatives
 
-            if sizes is not None:
-                moved = [
-                    x * (x != y)
-                    for x, y in zip(first, last if len(offsets) > 1 else base(), strict=True)
-                ]
-                sizes[..., part] = prober.magnitude(moved).movedim(0, -1)
-            if len(offsets) == 1:
-                slopes[..., part] = score(first, base()) / a[..., part]
-                continue
-            slopes[..., part] = score(first, last) / (a - b)[..., part]
-            if not interior and (lopsided := ~(up & down)[..., part]).any():
-                fitted = (
-                    score(first, base()) * (b / a)[..., part]
-                    - score(last, base()) * (a / b)[..., part]
-                ) / (b - a)[..., part]
-                slopes[..., part] = torch.where(lopsided, fitted, slopes[..., part])
-        return slopes if interior else slopes.masked_fill(point.isinf(), 0)  # no step moves those
 
-
-def _coordinate(prober: Prober, leaf: str, index: int) -> str:
-    tensor, path = prober.leaves[leaf], leaf
-    batching = prober.batching if leaf in prober.call.batching else None
-    if batching == "elementwise" or not tensor.dim():
-        return f"`{path}`"
-    rows = batching == "rows"
-    position = np.unravel_index(index // (1 + tensor.is_complex()), tensor.shape[rows:])
-    return f"`{path}[{', '.join([':'] * rows + [str(each) for each in position])}]`"
+def _has_diverged(call: Call) -> bool:
+    """Whether the call itself failed: it holds a NaN or an infinity, or a solver in it warns."""
+    if not all(each.isfinite().all() for each in (call.served | call.outputs).values()):
+        return True
+    with warnings.catch_warnings(record=True, action="always") as raised, suppress(Exception):
+        call.exact()
+    return any(
+        issubclass(each.category, RuntimeWarning) or "ODEint" in each.category.__name__
+        for each in raised
+    )

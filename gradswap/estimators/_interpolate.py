@@ -30,6 +30,7 @@ class interpolate(Estimator):
     step: PerArgument = 1.0
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self._require_positive("step")
 
     def estimate(self, prober: Prober) -> dict[str, Tensor]:

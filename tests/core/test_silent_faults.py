@@ -18,13 +18,16 @@ from helpers import derived_count, expect, gradients, leaf, same_bits, uneven
 from torch import func, nn
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from gradswap import (
     GradFrom,
     GradSwapError,
+    Rule,
     check,
     grad_from,
     identity,
+    jacobian,
     ops,
     registry,
     surrogates,
@@ -213,8 +216,8 @@ class TestStateInBackward:
                 return self.config.rate * self.w * x
 
         model, x = Model(), leaf(at)
+        assert slope(model.run(x), x) == pytest.approx(1)
         y = model.run(x)
-        assert torch.autograd.grad(y, x, retain_graph=True)[0] == pytest.approx(1)
         change(model)
         with pytest.raises(GradSwapError, match=r"`self\.(config\.rate|w)` changed"):
             y.backward()
@@ -546,3 +549,76 @@ class Layer:
 assert torch.func.grad(exact)(torch.ones(())) == torch.func.grad(Layer().method)(torch.ones(())) == 1
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("form", [scipy.sparse.csr_array, pd.DataFrame])
+@pytest.mark.parametrize("passed", [True, False])
+def test_sparse_matrix_or_frame_that_is_written_before_backward(form, passed):
+    matrix, x = form(2 * np.eye(2)), leaf([1.0, 2.0])
+    rule = vjp(
+        (lambda g, x, a: np.asarray(a.T @ g)) if passed else lambda g: np.asarray(matrix.T @ g)
+    )
+    f = grad_from(rule, numpy=True)(lambda x, a=None: matrix @ x)
+    y = f(x, matrix) if passed else f(x)
+    assert torch.autograd.grad(y.sum(), x, retain_graph=True)[0].tolist() == [2, 2]
+    matrix *= 5
+    with pytest.raises(GradSwapError, match="changed between"):
+        y.sum().backward()
+
+
+def test_object_that_a_rule_of_ones_own_reads():
+    class Scale(Rule):
+        def vjp(self, call, grad_output, wanted):
+            return {"x": grad_output * call.arguments["config"].k}
+
+    config = SimpleNamespace(k=2.0)
+    y = grad_from(Scale())(lambda x, config: x * config.k)(leaf(1.0), config)
+    config.k = 5.0
+    with pytest.raises(GradSwapError, match=r"`config\.k` changed"):
+        y.backward()
+
+
+def rebinds_data(x):
+    x.data = x.data.round()
+    return x
+
+
+@pytest.mark.parametrize("exact", [rebinds_data, lambda x: x.data.round_()])
+def test_exact_function_that_writes_through_data(exact):
+    x = leaf([0.4, 1.4])
+    assert_close(gradients(grad_from(torch.tanh)(exact)(x * 1), x), gradients(x.tanh(), x))
+
+
+def test_jacobian_in_a_reused_buffer():
+    buffer = np.zeros((2, 2))
+    f = grad_from(jacobian(lambda x: np.fill_diagonal(buffer, np.cos(x)) or buffer))(np.sin)
+    whole_jacobian = partial(torch.autograd.functional.jacobian, inputs=torch.tensor([0.3, 1.2]))
+    assert_close(whole_jacobian(lambda x: f(f(x))), whole_jacobian(lambda x: x.sin().sin()))
+
+
+def test_shared_checkpoints_keep_their_format_versions_and_serve_functional_call():
+    make = lambda: torch.ao.quantization.FakeQuantize(quant_min=0, quant_max=255, eps=2**-12)
+    plain, swapped = nn.Sequential(make()), nn.Sequential(GradFrom(make(), identity))
+    swapped.load_state_dict(plain.state_dict())
+    plain.load_state_dict(swapped.state_dict())
+    assert plain[0].activation_post_process.eps == swapped[0].activation_post_process.eps == 2**-12
+    layer = GradFrom(nn.Linear(1, 1), identity)
+    assert (
+        func.functional_call(
+            layer, {key: each * 0 for key, each in layer.state_dict().items()}, torch.ones(1)
+        )
+        == 0
+    )
+
+
+def test_parameter_error_across_passes():
+    layer, x = Binary(2, 2, bias=False), leaf([1.0, 2.0])
+    checkpoint(layer, x * layer.weight[0], use_reentrant=True).sum().backward()  # a tied weight
+    layer.zero_grad(set_to_none=False)
+    with pytest.raises(GradSwapError, match="no gradient"):
+        layer(x).sum().backward()
+    y = layer(x)
+    layer.requires_grad_(False)
+    y.sum().backward()
+    with pytest.raises(GradSwapError, match="no gradient"):
+        GradFrom(torch.compile(nn.Linear(2, 2), backend="eager"), identity)(x).sum().backward()

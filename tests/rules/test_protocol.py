@@ -220,3 +220,14 @@ def test_written_jvp_takes_its_own_arguments():
     f, a, b = grad_from(rule)(lambda a, b, k=1: a * b), torch.tensor(2.0), torch.tensor(3.0)
     assert func.jacfwd(f, (0, 1))(a, b) == (3, 2) and func.jacfwd(f)(a, b, 2) == 6
     assert func.jacrev(func.jacfwd(f), 1)(a, b) == 1
+
+
+def test_check_is_not_observed():
+    f = GradFrom(lambda x: x.sin(), Diary())
+    assert check(f, torch.randn(3)).ok and not f.rule.seen
+
+
+def test_output_for_a_jvp_and_a_jacobian():
+    times_output = lambda seed, *, output: seed * output
+    for rule in (vjp(times_output, jvp=times_output), jacobian(lambda *, output: output)):
+        assert func.jacfwd(grad_from(rule)(torch.exp))(torch.tensor(1.0)) == torch.tensor(1.0).exp()

@@ -1,0 +1,1 @@
+"""Finite differences that choose their own steps, on flat float64 arrays."""
