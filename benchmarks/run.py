@@ -30,13 +30,14 @@ def draw(times, file):
 def main():
     import black_boxes
     import core
+    import numpy_gradients
     import operations
     import solvers
     import torch
 
     sections = {
         each.__name__: each
-        for module in (core, operations, black_boxes, solvers)
+        for module in (core, operations, black_boxes, solvers, numpy_gradients)
         for each in module.SECTIONS
     }
     parser = argparse.ArgumentParser(description=__doc__)

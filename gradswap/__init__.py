@@ -19,10 +19,12 @@ __all__ = [
     "GradFrom",
     "GradSwapError",
     "Rule",
+    "autodiff",
     "check",
     "estimators",
     "grad_from",
     "identity",
+    "implicit",
     "jacobian",
     "native",
     "ops",
@@ -34,13 +36,16 @@ __all__ = [
 
 if TYPE_CHECKING:
     from gradswap import estimators, ops, surrogates
+    from gradswap._autodiff import autodiff, implicit
     from gradswap._check import check
 else:
 
     def __getattr__(name: str) -> Any:
         """Load what stands on the core when it is first used."""
-        if name == "check":
-            return importlib.import_module("._check", __name__).check
+        if home := {"autodiff": "._autodiff", "implicit": "._autodiff", "check": "._check"}.get(
+            name
+        ):
+            return getattr(importlib.import_module(home, __name__), name)
         if name in __all__:
             return importlib.import_module(f".{name}", __name__)
         raise AttributeError(f"module 'gradswap' has no attribute {name!r}")

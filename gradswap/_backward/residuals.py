@@ -180,12 +180,8 @@ class _Exchange:
         ]
 
     def _as_outputs(self, found: Any) -> list[Tensor]:
-        layout = self.flat.layout
-        if self.by_path:
-            parts = [found.get(path) for path in layout.paths()]
-        else:
-            aligned = align(layout.tree, found, "output", self.title)
-            parts = [aligned[at] for at in layout.floating]
+        layout, found = self.flat.layout, found if self.by_path else self.call.floating(found)
+        parts = [found.get(path) for path in layout.paths()]
         return [
             self._checked(part, output, path, "tangent")
             for part, output, path in zip(parts, self.flat.outputs, layout.paths(), strict=True)

@@ -23,6 +23,7 @@ from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import signature_of, with_self
 from gradswap._protocol.rerun import Rerun, Verified
 from gradswap._runtime.workers import run_all
+from gradswap._state.streams import Replayed
 
 
 class BaseCall:
@@ -84,6 +85,12 @@ class BaseCall:
         """The exact result."""
         tree, results = self._flat.layout.tree, self._hand_over(self._flat.results)
         return results[0] if tree is None else unflatten(tree, iter(results))
+
+    def floating(self, result: Any) -> dict[str, Any]:
+        """By path, the parts of another result that stand where this one has floating tensors."""
+        layout = self._flat.layout
+        found = align(layout.tree, result, "output", self.title)
+        return {path: found[at] for path, at in zip(layout.paths(), layout.floating, strict=True)}
 
     def like_output(self, floating: Sequence[Any]) -> Any:
         """The result's structure, with these at its floating tensors and None elsewhere."""
@@ -184,6 +191,17 @@ class Call(BaseCall):
             self._flat.outputs,
         )
 
+    @property
+    def function(self) -> Any:
+        """The exact function itself, to look at. Run it through `exact`."""
+        return self._flat.exact.function
+
+    def variant(
+        self, changes: Mapping[str, Any], convert: Callable[[Any], Any] = lambda each: each
+    ) -> "Variant":
+        """The call on values of any kind, by path. `convert` gets the other arguments, and the function to run."""
+        return Variant(self, changes, convert)
+
     def exact(self, /, **changed: Any) -> Any:
         """Run the exact function again, with some arguments replaced, by name or path."""
         results: list[Any] = []
@@ -262,3 +280,38 @@ class Call(BaseCall):
             )
         values = [whole.pop(name, value) for name, value in zip(names, values, strict=True)]
         return partial(flat.exact.bind(function, flat.plan, values), **whole)
+
+
+class Variant:
+    """A call whose arguments are handed over as they are, for rules that run code on their own types."""
+
+    def __init__(
+        self, call: Call, changes: Mapping[str, Any], convert: Callable[[Any], Any]
+    ) -> None:
+        flat = call._flat
+        leaves = [
+            changes[path]
+            if path in changes
+            else convert(call.hand_over(leaf) if isinstance(leaf, Tensor) else leaf)
+            for path, leaf in zip(flat.plan.paths, flat.leaves, strict=True)
+        ]
+        self._call, self._convert, self._flat = (
+            call,
+            convert,
+            FlatCall(flat.exact, flat.plan, leaves),
+        )
+
+    def apply(self, /, *leading: Any) -> Any:
+        """As `Call.apply`."""
+        return BaseCall(self._flat, self._call._part, self._convert(self._call._function)).apply(
+            *leading
+        )
+
+    def exact(self) -> Any:
+        """The exact function's result as it returns it, from the same random state."""
+        function, flat = self._call._verified.function, self._flat
+        if isinstance(function, Replayed):
+            function = Replayed(self._convert(function.function), function.states)
+        else:
+            function = self._convert(function)
+        return flat.exact.bind(function, flat.plan, values_from(flat.plan, flat.leaves))()

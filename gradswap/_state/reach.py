@@ -83,7 +83,7 @@ class Reach:
     def visit_function(self, function: FunctionType, direct: bool) -> None:
         space = function.__globals__
         self.variables[id(function)] = {}
-        if _is_readable(space, direct):
+        if is_users(space, direct):
             self.functions[function] = code = scan(function.__code__)
             self.names.update(code.attributes)
             self._keys.update(code.texts)
@@ -133,7 +133,7 @@ class Reach:
         direct = "direct" in done
         kind = value if isinstance(value, type) else type(value)
         home = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-        readable = _is_readable(home, direct) if home else True
+        readable = is_users(home, direct) if home else True
         names = set(self.names)
         is_called = path != "self" or any(value is each for each in self._roots)
         if is_called and callable(value) and not isinstance(value, type | FunctionType):
@@ -218,7 +218,7 @@ def declares_in_place(function: Any) -> bool:
 def is_foundation(value: Any) -> bool:
     """Whether this is an exception, or a module, class or builtin of Python, NumPy, SciPy or torch."""
     if isinstance(value, ModuleType):
-        return not _is_readable(vars(value), False)
+        return not is_users(vars(value), False)
     if isinstance(value, type) and issubclass(value, BaseException):
         return True
     return isinstance(value, type | type(len) | np.ufunc) and (
@@ -226,7 +226,7 @@ def is_foundation(value: Any) -> bool:
     )
 
 
-def _is_readable(space: dict[str, Any], direct: bool) -> bool:
+def is_users(space: dict[str, Any], direct: bool) -> bool:
     """Whether to read a module's code: the user's always, and a library's if it is called directly."""
     return _is_readable_file(space.get("__name__") or "", space.get("__file__") or "", direct)
 

@@ -14,7 +14,7 @@ from gradswap._errors import GradSwapError
 from ._differences import colouring
 from ._differences.colouring import Colouring
 from ._differences.derivatives import Known
-from ._differences.problem import Array, Problem
+from ._differences.problem import Array, Problem, scale_of
 from ._prober import Prober, real_parts
 
 
@@ -82,12 +82,10 @@ class Flat:
             known.base = self._evaluate(self.point[None], None)[0]
             self.prober.raise_failure()
             known.eps = self.prober.eps
-        single = known.eps > 1e-10
-        scales = []
-        for part in self._split(np.abs(np.nan_to_num(self.point, posinf=0, neginf=0))).values():
-            # A value near zero says little about its scale, unless the whole argument is small.
-            usual = float(np.median(part[part > 0])) if part.any() else 1.0
-            scales.append(np.fmax(part, min(usual, 1.0 if single else 0.1)))
+        scales = [
+            scale_of(part, 1.0 if known.eps > 1e-10 else 0.1)
+            for part in self._split(self.point).values()
+        ]
         return Problem(
             evaluate=self._evaluate,
             rounded=self._rounded,

@@ -71,3 +71,9 @@ class Problem:
             high=np.array([high]),
             scale=np.array([scale]),
         )
+
+
+def scale_of(argument: Array, most: float) -> Array:
+    """A value near zero says little about its scale, unless its whole argument is small."""
+    sizes = np.abs(np.nan_to_num(argument, posinf=0, neginf=0))
+    return np.fmax(sizes, min(float(np.median(sizes[sizes > 0])) if sizes.any() else 1.0, most))
