@@ -151,7 +151,7 @@ class Lost(Traced):
     )
 
 
-def tracked(run: Any, value: Any) -> Tracked:
+def tracked(run: Any, value: Any) -> Any:
     """As a tracked array, whatever it was."""
     value = as_tracked(value)
     if isinstance(value, Tracked):

@@ -206,7 +206,10 @@ def _running(call: LibraryCall) -> Any:
 
 
 @handles(
-    "add.outer subtract.outer multiply.outer divide.outer hypot.outer maximum.outer minimum.outer power.outer",
+    " ".join(
+        f"{name}.outer"
+        for name in "add subtract multiply divide hypot maximum minimum power".split()
+    ),
     "",
 )
 def _outer(call: LibraryCall) -> Any:
@@ -220,7 +223,8 @@ _RENAMED = {
     "phase": "angle",
     **{f"a{name}": f"arc{name}" for name in "sin cos tan tan2 sinh cosh tanh".split()},
 }
-_SAME = "cbrt copysign cos cosh degrees exp exp2 expm1 fabs fmod log10 log1p log2 radians sin sinh sqrt tan tanh"
+_SAME = """cbrt copysign cos cosh degrees exp exp2 expm1 fabs fmod log10 log1p log2 radians sin
+    sinh sqrt tan tanh"""
 
 
 @handles(f"{_SAME} {' '.join(_RENAMED)}", "math")

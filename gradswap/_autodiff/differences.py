@@ -38,7 +38,7 @@ def by_differences(call: LibraryCall, elementwise: bool = False) -> Any:
         lambda leaf: leaf.copy() if isinstance(leaf, Tracked) else leaf, (call.args, call.kwargs)
     )
     active = [each for each in leaves(kept) if is_active(each)]
-    place, point = run.place(), _real_vector([each.value for each in active])
+    place, whole = run.place(), _real_vector(plain(active))
 
     def evaluate(inputs: list[Any]) -> tuple[Any, list[Any]]:
         """The result, and the arguments after the call, which may have written into them."""
@@ -70,6 +70,20 @@ def by_differences(call: LibraryCall, elementwise: bool = False) -> Any:
     if not outputs:
         return run.remote(call, result)
     count = len(_real_vector(outputs))
+    is_real = not any(map(np.iscomplexobj, [*outputs, *plain(active)]))
+    elementwise = elementwise and is_real and len(outputs) == 1
+    keys = np.arange(2, len(whole) + 2) if elementwise else _keys(active)
+    # Constants stay, and the copies of one number move together, so a symmetric matrix remains so.
+    distinct, first, where = np.unique(keys, return_index=True, return_inverse=True)
+    constants = np.count_nonzero(distinct < 2)
+    first, where, moves = first[constants:], where[keys > 1] - constants, keys > 1
+    if not len(point := whole[first]):
+        return run.constant(call.value)
+
+    def inputs_at(free: Array) -> list[Any]:
+        vector = whole.copy()
+        vector[moves] = vector[moves] - point[where] + free[where]
+        return _like(vector, plain(active))
 
     def probe(points: Array, _: Any) -> Array:
         found = np.full((len(points), count), np.nan)
@@ -78,17 +92,10 @@ def by_differences(call: LibraryCall, elementwise: bool = False) -> Any:
                 suppress(ArithmeticError, ValueError, RuntimeError),
                 warnings.catch_warnings(action="ignore"),
             ):  # outside its domain
-                row[:] = _real_vector(
-                    numbers(evaluate(_like(each, [each.value for each in active])))
-                )
+                row[:] = _real_vector(numbers(evaluate(inputs_at(each))))
         return found
 
-    is_real = not any(map(np.iscomplexobj, [*outputs, *plain(active)]))
-    colours = (
-        _elementwise(active, outputs)
-        if elementwise and is_real and len(outputs) == 1
-        else colouring.dense(len(point))
-    )
+    colours = _elementwise(active, outputs) if elementwise else colouring.dense(len(point))
     run.spend(Fallback(key_of(call.function), place, 2 * colours.size + _SURVEY_CALLS))
 
     @cache
@@ -102,7 +109,7 @@ def by_differences(call: LibraryCall, elementwise: bool = False) -> Any:
             point=point,
             low=-everywhere,
             high=everywhere,
-            scale=scale,
+            scale=scale[first],
             base=base,
             eps=np.finfo(float).eps,
             block=2**17,
@@ -119,10 +126,13 @@ def by_differences(call: LibraryCall, elementwise: bool = False) -> Any:
                 ]
             )
             try:
-                return _joined(_like(getattr(derivatives(), kind)(vector), found_like))
+                if kind == "jvp":
+                    return _joined(_like(derivatives().jvp(vector[first]), found_like))
+                (found := np.zeros(len(whole)))[first] = derivatives().vjp(vector)
+                return _joined(_like(found, found_like))
             except Untrusted as untrusted:
                 run.refuse(
-                    f"`{key_of(call.function)}` has no slope that differences can trust ({untrusted.args[1]})",
+                    f"`{key_of(call.function)}` has no reliable slope ({untrusted.args[1]})",
                     place,
                 )
                 raise
@@ -154,6 +164,16 @@ def by_differences(call: LibraryCall, elementwise: bool = False) -> Any:
     for at, new in zip(written, changed, strict=True):
         given[at][...] = new
     return result
+
+
+def _keys(active: list[Tracked]) -> Array:
+    """For each entry of `_real_vector`: twice its slot, plus one for an imaginary part."""
+    return _joined(
+        [
+            np.add.outer(2 * each.slots, np.arange(1 + np.iscomplexobj(each.value)))
+            for each in active
+        ]
+    )
 
 
 def _private(value: Any) -> Any:

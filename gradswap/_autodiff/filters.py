@@ -12,7 +12,7 @@ from .tracked import as_tracked, is_active, leaves, plain
 from .ufuncs import linear
 
 # How `numpy.pad` names each of ndimage's ways to extend an image.
-_PADDING = {
+_PADDING: dict[str, Any] = {
     "reflect": "symmetric",
     "mirror": "reflect",
     "nearest": "edge",

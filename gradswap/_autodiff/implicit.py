@@ -111,7 +111,7 @@ class _InNumpy:
             found = call.variant(
                 {path: inputs.get(path, each) for path, each in constants.items()}, run.lifted
             ).apply(solution)
-            output = np.concatenate([tracked(run, each).ravel() for each in leaves(found)])
+            output: Any = np.concatenate([tracked(run, each).ravel() for each in leaves(found)])
         self.residual, every = (
             output.value,
             np.concatenate([each.ravel() for each in slots.values()]),

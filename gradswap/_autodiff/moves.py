@@ -11,7 +11,8 @@ from .ufuncs import scatter_add
 
 # The keywords under which data may come; any other argument says how to move it.
 _DATA = frozenset(
-    "a ary arr array arrays object x y m v tup A values fill_value choicelist default constant_values val src r c".split()
+    """a ary arr array arrays object x y m v tup A values fill_value choicelist default
+    constant_values val src r c""".split()
 )
 _EVERY = tuple(range(32))
 
@@ -44,7 +45,7 @@ def _move(data: tuple[int, ...], call: LibraryCall) -> Any:
         return NotImplemented  # it conjugates, or drops imaginary parts
     if call.value is None:  # it wrote into its first argument
         call.function(*args, **kwargs)
-        sources[0].memory.is_active |= call.is_active
+        sources[0].memory.note_write(call.is_active)
         return None
     slots = iter(leaves(call.function(*args, **kwargs)))
     return each_leaf(lambda value: moved(run, value, next(slots), sources), call.value)

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from .calls import LibraryCall, Lost, adopted, handles, tracked
+from .calls import LibraryCall, adopted, handles, tracked
 from .solvers import continuous, root_of, solved, variable, with_args
 from .tape import Array
-from .tracked import plain
+from .tracked import leaves, plain
 
 _TOLERANCE, _MAX_EXPLICIT_STEPS, _MIN_STEPS = 1e-7, 3000, 20
 _ROOT = 6**0.5
@@ -106,6 +106,17 @@ class _Trajectory:
                 rows[at] = state
         return np.stack(rows)
 
+    def crossings(self, event: Callable[[Any, Any], Any], times: Array) -> tuple[Any, Any]:
+        """The times and states at which an event's function is zero."""
+
+        def crossing(time: float, state: Any) -> tuple[Any, Any]:
+            slope = self.change(time, state.copy()).value
+            moving = root_of(self.run, lambda t: event(t, state + slope * (t - time)), time)
+            return moving, state + slope * (moving - time)
+
+        found, states = zip(*map(crossing, times, self.at(times)), strict=True)
+        return tracked(self.run, found), np.stack(states)
+
     def _explicit(self, time: Any, length: Any, state: Any) -> Any:
         stages = [self.change(time, state.copy())]
         for at, (weights, share) in enumerate(
@@ -137,26 +148,30 @@ def _solve_ivp(call: LibraryCall) -> Any:
     arguments, run, result = call.arguments, call.run, solved(call)
     if run.tape.is_paused:
         return run.constant(result)
-    if result.status != 0 or arguments["vectorized"]:
-        run.refuse("`solve_ivp` failed, is vectorized, or was stopped by an event")
-    span, max_step = list(arguments["t_span"]), plain(arguments["options"].get("max_step", np.inf))
+    if result.status < 0 or arguments["vectorized"]:
+        run.refuse("`solve_ivp` failed, or is vectorized")
+    (start, stop), max_step = arguments["t_span"], arguments["options"].get("max_step", np.inf)
+    if result.status == 1:  # an event stopped it
+        stop = max(np.concatenate(result.t_events), key=lambda time: abs(time - plain(start)))
     sizes = np.abs(np.column_stack([result.y, plain(arguments["y0"])])).max(1)
-    trajectory = _Trajectory(
-        run, with_args(call, arguments["fun"]), span, arguments["y0"], sizes, max_step
-    )
-    times = (
-        [span[0], *result.t[1:-1], span[1]] if arguments["t_eval"] is None else arguments["t_eval"]
-    )
-    result.y, result.t = (
-        adopted(run, result.y, trajectory.at(times).T),
-        adopted(run, result.t, tracked(run, times)),
-    )
+    change = with_args(call, arguments["fun"])
+    trajectory = _Trajectory(run, change, [start, stop], arguments["y0"], sizes, plain(max_step))
+    for at, event in enumerate(leaves(arguments["events"]) if result.t_events else ()):
+        if len(times := result.t_events[at]):
+            moving, states = trajectory.crossings(with_args(call, event), times)
+            if result.status == 1 and times[-1] == plain(stop):
+                stop = moving[-1]
+            result.t_events[at] = adopted(run, times, moving)
+            result.y_events[at] = adopted(run, result.y_events[at], states)
+    if len(result.t):
+        asked = arguments["t_eval"]
+        times = [start, *result.t[1:-1], stop] if asked is None else asked[: len(result.t)]
+        result.y = adopted(run, result.y, trajectory.at(times).T)
+        result.t = adopted(run, result.t, tracked(run, times))
     if (dense := result.sol) is not None:
         result.sol = lambda t: adopted(
             run, dense(plain(t)), trajectory.at(t).T.reshape(-1, *np.shape(plain(t)))
         )
-    if result.t_events is not None:
-        result.t_events = result.y_events = Lost(run, "an event of `solve_ivp`")
     return result
 
 

@@ -164,7 +164,7 @@ class Translator:
             return kind if is_plain else Library(self.run, kind)
         if type(kind) not in (type, ABCMeta) or issubclass(kind, dict | list):
             return kind
-        copy = type(kind)(
+        copy = type(kind)(  # type: ignore[misc]
             kind.__name__,
             tuple(map(plain, map(self.lifted, kind.__bases__))),
             {"__module__": kind.__module__},

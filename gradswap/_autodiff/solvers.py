@@ -195,7 +195,7 @@ def _curve_fit(call: LibraryCall) -> Any:
 
 
 def continuous(run: Any, function: Callable[[float], Any], times: Any) -> None:
-    """Refuse a callback that jumps where a tracked value decides, since moving the jump has a gradient too."""
+    """Refuse a callback that jumps where a tracked value decides: the jump's move has a gradient too."""
 
     def look(time: float) -> tuple[list[bytes], Array]:
         mark, run.decisions = run.tape.mark(), []

@@ -123,7 +123,7 @@ class Sparse(Traced):
         return total.sum() if axis is None else total.reshape(np.shape(self.value.sum(axis)))
 
     def __neg__(self) -> Any:
-        return self * -1
+        return self._combined(-1, operator.mul)
 
     def __truediv__(self, other: Any) -> Any:
         return self * (1 / other)
@@ -254,7 +254,7 @@ def _spread(entries: tuple[Array, Array, Any], held: Any) -> tuple[Array, Array,
     return rows[met.row], met.col, terms[met.row] * met.data
 
 
-_RULES = {
+_RULES: dict[Any, Any] = {
     operator.add: partial(_sum, 1),
     operator.sub: partial(_sum, -1),
     operator.mul: _product,

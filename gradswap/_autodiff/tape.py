@@ -25,7 +25,7 @@ class Linear(NamedTuple):
 class Scaled(NamedTuple):
     """The commonest such map: each new slot is a multiple of one source, broadcast alike."""
 
-    sources: Any
+    sources: Any  # slot numbers, or a slice of them in the result's shape
     factor: Any
 
 
@@ -34,7 +34,7 @@ class _Step(NamedTuple):
     stop: int
     shape: tuple[int, ...]
     is_real: bool
-    terms: Sequence[Linear | Scaled]
+    terms: Sequence[Any]  # each `Linear` or `Scaled`
 
 
 class Mark(NamedTuple):
@@ -91,11 +91,12 @@ class Tape:
             for term in terms:
                 seed = tangents[term.sources]
                 if type(term) is Scaled:
+                    seed = seed.reshape(shape) if type(term.sources) is slice else seed
                     total = total + _times(seed, term.factor)
                 elif seed.any():
                     total = total + np.reshape(
                         term.push(seed.real if term.is_real else seed), shape
-                    )  # type: ignore[union-attr]
+                    )
             tangents[start:stop].reshape(shape)[...] = total.real if is_real else total
         return tangents
 
@@ -111,7 +112,7 @@ class Tape:
                 if type(term) is Scaled:
                     found = _times(seed, term.factor if is_real else np.conj(term.factor))
                 else:
-                    found = term.pull(seed)  # type: ignore[union-attr]
+                    found = term.pull(seed)
                     found = found if self.is_complex else np.real(found)
                 _accumulate(gradients, term.sources, found)
         return gradients
@@ -127,15 +128,21 @@ def _times(seed: Any, factor: Any) -> Any:
     if type(factor) is int and factor == 1:
         return seed
     product = seed * factor
+    if type(factor) is int:
+        return product
     if isinstance(product, Array):
         return np.where(seed == 0, 0, product) if np.isnan(product.sum()) else product
     return product if seed else seed
 
 
 def _accumulate(gradients: Array, sources: Any, found: Any) -> None:
+    if type(sources) is slice:
+        gradients[sources] += found.ravel()
+        return
     if not sources.shape:
         gradients[sources] += found.sum() if isinstance(found, Array) else found
         return
     if np.shape(found) != sources.shape:
         sources, found = np.broadcast_arrays(sources, found)
-    np.add.at(gradients, sources.ravel(), found.ravel().astype(gradients.dtype, copy=False))
+    # Given a view of `gradients`, NumPy would copy all of it, so `found` is copied.
+    np.add.at(gradients, sources.ravel(), found.astype(gradients.dtype, "C").ravel())

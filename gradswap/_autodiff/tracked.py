@@ -15,10 +15,14 @@ from .tape import Array
 class Memory:
     """What an array shares with its views."""
 
-    __slots__ = ("is_active",)
+    __slots__ = ("consecutive", "is_active")
 
     def __init__(self, is_active: bool) -> None:
         self.is_active = is_active  # whether any slot in it may be other than 0
+        self.consecutive: Array | None = None  # slots as a step made them, until the first write
+
+    def note_write(self, is_active: bool) -> None:
+        self.is_active, self.consecutive = self.is_active or is_active, None
 
 
 _NUMBER = Memory(True)
@@ -118,13 +122,14 @@ class Tracked(Traced):
         new = as_tracked(new)
         if not isinstance(new, Tracked):
             self.value[key], self.slots[key] = new, 0
+            self.memory.note_write(False)
             return
         if new.value.dtype.kind == "c" and self.value.dtype.kind == "f":
             new = new.real
         self.value[key] = new.value
         if self.value.dtype.kind in "fc":
             self.slots[key] = new.slots
-            self.memory.is_active |= new.memory.is_active
+            self.memory.note_write(new.memory.is_active)
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self.value)))

@@ -97,8 +97,11 @@ def _is_floating(value: Any) -> bool:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def twin(names: str, module: str, function: Callable[..., Any]) -> None:
-    """It serves the calls that fit its signature, and on which it gives the real value."""
+def twin(names: str, module: str, function: Callable[..., Any], aligned: Any = None) -> None:
+    """It serves the calls that fit its signature, and on which it gives the real value.
+
+    `aligned(ours, real)` makes the choices that the mathematics leaves open as the real call did.
+    """
 
     def widened(*args: Any, **kwargs: Any) -> Any:
         tensors = [each for each in args if isinstance(each, Tensor)]
@@ -118,6 +121,8 @@ def twin(names: str, module: str, function: Callable[..., Any]) -> None:
             found = through_torch(call.run, widened, args, kwargs, True)
         except (TypeError, RuntimeError):  # a form of the call that torch does not have
             return NotImplemented
+        if aligned and isinstance(found, tuple):
+            found = aligned(found, call.value)
         return call.with_gradient_of(found)
 
     handles(names, module)(handle)
@@ -145,6 +150,15 @@ def _triangular(a: Tensor, b: Tensor, trans: Any = 0, lower: bool = False) -> Te
     return linalg.solve_triangular(a, b.reshape(len(b), -1), upper=upper).reshape(b.shape)
 
 
+def _same_signs(ours: tuple[Any, ...], real: tuple[Array, ...]) -> tuple[Any, ...]:
+    """Of the vectors from `eigh` or `svd`."""
+    at = 1 if len(ours) == 2 else 0
+    if np.iscomplexobj(real[at]) or (at == 0 and real[0].shape[-1] != real[2].shape[-2]):
+        return ours
+    signs = np.sign(np.sum(plain(ours[at]) * real[at], -2, keepdims=True))
+    return (ours[0], ours[1] * signs) if at else (ours[0] * signs, ours[1], ours[2] * signs.mT)
+
+
 twin("einsum", "numpy", lambda equation, *operands: torch.einsum(equation, *operands))
 twin("prod", "numpy", _product)
 twin(
@@ -159,7 +173,10 @@ twin(
     lambda a, lower=False: linalg.cholesky(_hermitian(a, lower), upper=not lower),
 )
 twin(
-    "eigh", "numpy.linalg", lambda a, UPLO="L": tuple(linalg.eigh(_hermitian(a, UPLO == "L"), UPLO))
+    "eigh",
+    "numpy.linalg",
+    lambda a, UPLO="L": tuple(linalg.eigh(_hermitian(a, UPLO == "L"), UPLO)),
+    _same_signs,
 )
 twin(
     "eigh",
@@ -167,6 +184,7 @@ twin(
     lambda a, *, eigvals_only=False: (linalg.eigvalsh if eigvals_only else linalg.eigh)(
         _hermitian(a, True)
     ),
+    _same_signs,
 )
 twin("expm", "scipy.linalg", lambda A: linalg.matrix_exp(A))
 twin("solve_triangular", "scipy.linalg", _triangular)
@@ -186,6 +204,7 @@ for _module in ("numpy.linalg", "scipy.linalg"):
         lambda a, full_matrices=True, compute_uv=True: (
             linalg.svd(a, full_matrices) if compute_uv else linalg.svdvals(a)
         ),
+        _same_signs,
     )
 
 

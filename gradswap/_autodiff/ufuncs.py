@@ -112,8 +112,19 @@ def elementwise(run: Any, ufunc: Any, args: tuple[Any, ...]) -> Any:
     if slopes is None:
         return NotImplemented
     slopes = slopes if type(slopes) is tuple else (slopes,)
-    terms = [Scaled(_kept(args[at].slots), slopes[at](result, *values)) for at in active]
-    return Tracked(run, result, run.tape.record(result, terms))
+    terms = [Scaled(_sources(args[at], result), slopes[at](result, *values)) for at in active]
+    found = Tracked(run, result, slots := run.tape.record(result, terms))
+    if isinstance(result, Array) and result.size:
+        found.memory.consecutive = slots
+    return found
+
+
+def _sources(argument: Any, result: Any) -> Any:
+    """Most arguments are temporaries, whose slots need no copy and no scatter."""
+    slots = argument.slots
+    if slots is argument.memory.consecutive and slots.shape == result.shape:
+        return slice(slots.flat[0], slots.flat[0] + slots.size)
+    return _kept(slots)
 
 
 def _is_inexact(result: Any) -> bool:

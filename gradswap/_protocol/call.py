@@ -199,7 +199,7 @@ class Call(BaseCall):
     def variant(
         self, changes: Mapping[str, Any], convert: Callable[[Any], Any] = lambda each: each
     ) -> "Variant":
-        """The call on values of any kind, by path. `convert` gets the other arguments, and the function to run."""
+        """The call on values of any kind, by path. `convert` gets the other arguments and the function."""
         return Variant(self, changes, convert)
 
     def exact(self, /, **changed: Any) -> Any:

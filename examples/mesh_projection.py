@@ -1,17 +1,12 @@
-"""NumPy code with a gradient worked out by hand: recover a mesh's depth from two projections."""
+"""Recover a mesh's depth from two projections, through NumPy code as it is."""
 
 import numpy as np
 import torch
 
-from gradswap import check, grad_from, vjp
+from gradswap import autodiff, check, grad_from
 
 
-def project_vjp(grad, vertices, rotation, distance, *, output):
-    depth = vertices @ rotation[2:].T + distance
-    return np.hstack([grad, -(grad * output).sum(1, keepdims=True)]) / depth @ rotation
-
-
-@grad_from(vjp(project_vjp), numpy=True)
+@grad_from(autodiff, numpy=True)
 def project(vertices, rotation, distance=4.0):
     seen = vertices @ rotation.T
     return seen[:, :2] / (seen[:, 2:] + distance)
