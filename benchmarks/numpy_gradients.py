@@ -57,17 +57,19 @@ def is_right(way, function, *points):
     rng, points = np.random.default_rng(0), [np.array(each, float) for each in points]
     upstream = rng.normal(size=np.shape(function(*[each.copy() for each in points])))
     gradients = way(function, [each.copy() for each in points], upstream)
-    for _ in range(3):
-        steps = [1e-5 * rng.normal(size=x.shape) * (abs(x) + 1e-3 * abs(x).max()) for x in points]
+
+    def agrees(step):
+        steps = [step * rng.normal(size=x.shape) * (abs(x) + 1e-3 * abs(x).max()) for x in points]
         up, down = (
             np.asarray(function(*[x + sign * step for x, step in zip(points, steps, strict=True)]))
             for sign in (1, -1)
         )
         terms = upstream * (up - down) / 2
         found = sum(np.sum(each * step) for each, step in zip(gradients, steps, strict=True))
-        if not abs(found - terms.sum()) <= 1e-4 * np.abs(terms).sum():
-            return False
-    return True
+        return abs(found - terms.sum()) <= 1e-4 * np.abs(terms).sum()
+
+    # The larger step is for optimizers, whose results are only good to about 1e-8.
+    return any(all(agrees(step) for _ in range(3)) for step in (1e-5, 1e-3))
 
 
 def numpy_corpus():

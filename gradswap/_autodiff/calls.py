@@ -70,14 +70,13 @@ def adopted(run: Any, value: Any, twin: Any) -> Any:
 
 def is_number(value: Any) -> bool:
     return (
-        isinstance(value, float | complex | np.ndarray | np.number)
-        and np.result_type(value).kind in "fc"
-    )
+        type(value) is np.ndarray or isinstance(value, float | complex | np.number)
+    ) and np.result_type(value).kind in "fc"
 
 
 def agree(real: Any, twin: Any) -> bool:
     if not is_number(real):
-        return True
+        return not isinstance(real, np.ndarray) or type(real) is np.ndarray
     if np.shape(real) != np.shape(twin):
         return False
     size = np.abs(real, where=np.isfinite(real), out=np.zeros(np.shape(real))).max(initial=0)

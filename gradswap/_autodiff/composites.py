@@ -255,3 +255,11 @@ def _special(call: LibraryCall) -> Any:
     import scipy.special
 
     return getattr(scipy.special, call.function.__name__.replace("lgamma", "gammaln"))(*call.args)
+
+
+@handles("Generator.normal RandomState.normal", "numpy.random")
+def _normal(call: LibraryCall) -> Any:
+    """The same standard draw, shifted and scaled."""
+    given = dict(zip(("loc", "scale"), call.args, strict=False)) | call.kwargs
+    loc, scale = (as_tracked(given.get(name, each)) for name, each in (("loc", 0), ("scale", 1)))
+    return call.with_gradient_of(loc + scale * np.divide(call.value - plain(loc), plain(scale)))

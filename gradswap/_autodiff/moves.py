@@ -79,7 +79,17 @@ for _data, _module, _names in [
     "zeros_like ones_like empty_like round around fix digitize min_scalar_type finfo result_type"
 )
 def _constant(call: LibraryCall) -> Any:
+    if call.function in (np.round, np.around, np.fix, np.digitize):
+        call.run.note_decision(call.value)
     return call.run.constant(call.value)
+
+
+@handles("fromiter", always=True)
+def _from_iterator(call: LibraryCall) -> Any:
+    items, *rest = call.args
+    items = list(items)
+    value = np.fromiter(plain(items), *plain(rest), **plain(call.kwargs))
+    return moved(call.run, value, slots_of(items[: len(value)]), [])
 
 
 @handles("float16 float32 float64 complex64 complex128")

@@ -17,11 +17,11 @@ from gradswap._decoration.wrapper import swap_of
 from gradswap._state.code import UNBOUND, contents, scan
 from gradswap._state.reach import is_users
 
+from .escapes import MARK
 from .sparse import Sparse
 from .standins import Library, Number
 from .tracked import Traced, Tracked, plain
 
-MARK = "__replayed__"  # in the globals of each copy: whether it is the user's code
 _NUMBERS = (float, complex, np.float16, np.float32, np.float64, np.complex64, np.complex128)
 _NUMERICAL = ("numpy", "scipy", "math", "cmath")
 
@@ -31,6 +31,7 @@ class Translator:
         self.run = run
         self.copies: dict[int, tuple[Any, Any]] = {}  # by the original's id: it, and its copy
         self.spaces: dict[int, dict[str, Any]] = {}
+        self.classes: set[type] = set()  # the copies
         # The decorated function's own package is read even if it is installed.
         self.package = _package_of(root)
         self.builtins = vars(builtins) | {
@@ -90,7 +91,7 @@ class Translator:
         if kind is SimpleNamespace or (self._is_users(kind) and self.lifted(kind) is not kind):
             return self._instance(value)
         if is_sparse(value):
-            return Sparse(run, value.copy())
+            return Sparse(run, value)
         package = _package_of(value)
         is_plumbing = (
             package in sys.stdlib_module_names
@@ -170,6 +171,7 @@ class Translator:
             {"__module__": kind.__module__},
         )
         self._keep(kind, copy)  # its methods may name it
+        self.classes.add(copy)
         for name, member in vars(kind).items():
             if name not in (
                 "__dict__",

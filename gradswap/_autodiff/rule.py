@@ -1,5 +1,6 @@
 """The `autodiff` rule."""
 
+import inspect
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,10 +16,11 @@ from gradswap._protocol.rule import Rule
 from gradswap._rules.written import load_rule
 
 from .calls import tracked
+from .escapes import places_written
 from .run import Run
 from .sparse import Sparse
 from .tape import Array
-from .tracked import Tracked
+from .tracked import Tracked, plain
 
 
 class Trace(NamedTuple):
@@ -108,22 +110,42 @@ class Autodiff(Rule):
         if not call.numpy:
             raise GradSwapError(f"{call.title}: autodiff is for NumPy code. Pass numpy=True.")
         if (key := frozenset(paths)) not in call.cache:
-            run = Run(call.title, call.function, self.max_calls)
-            changes, slots = inputs_of(
-                run, {path: call.hand_over(dense(call.tensors[path])) for path in sorted(paths)}
-            )
-            with run.running():
-                result = call.variant(changes, run.lifted).exact()
-                outputs = {
-                    path: tracked(run, each.toarray() if isinstance(each, Sparse) else each)
-                    for path, each in call.floating(result).items()
-                }
+            point = {path: call.hand_over(dense(call.tensors[path])) for path in sorted(paths)}
+            nearby = {path: _nudged(each) for path, each in point.items()}
+            trace, values = self._replay(call, point)
             for path, output in call.outputs.items():
-                _require_same(outputs[path].value, output, call.title)
-            call.cache[key] = Trace(
-                run, slots, {path: each.slots.copy() for path, each in outputs.items()}
-            )
+                _require_same(values[path], output, call.title)
+            if trace.run.has_spoiled:  # a pass over the tape raises if the result depends on those
+                rng = np.random.default_rng(0)
+                trace.pull({path: rng.normal(size=each.shape) for path, each in values.items()})
+            if trace.run.has_decided:
+                self._require_no_cache(call, trace.run, nearby)
+            call.cache[key] = trace
         return call.cache[key]
+
+    def _replay(self, call: Call, point: dict[str, Array]) -> tuple[Trace, dict[str, Array]]:
+        run = Run(call.title, call.function, self.max_calls)
+        changes, slots = inputs_of(run, point)
+        with run.running():
+            outputs = {
+                path: tracked(run, each.toarray() if isinstance(each, Sparse) else each)
+                for path, each in call.floating(call.variant(changes, run.lifted).exact()).items()
+            }
+        trace = Trace(run, slots, {path: each.slots.copy() for path, each in outputs.items()})
+        return trace, plain(outputs)
+
+    def _require_no_cache(self, call: Call, run: Run, nearby: dict[str, Array]) -> None:
+        """A cache answers with constants. It gives itself away by being filled for another input."""
+        try:
+            other = self._replay(call, nearby)[0].run
+        except GradSwapError:  # outside the function's domain
+            return
+        if places_written(other) > places_written(run):
+            code = getattr(inspect.unwrap(call.function), "__code__", None)
+            run.refuse(
+                "the code keeps a cache, whose results have no gradient. Turn it off",
+                f"{code.co_filename}:{code.co_firstlineno}" if code else "",
+            )
 
     def __reduce__(self) -> Any:
         return (
@@ -139,6 +161,11 @@ class Autodiff(Rule):
 autodiff = Autodiff()
 
 
+def _nudged(array: Array) -> Array:
+    """Further than `allclose`, or a key's rounding, forgives."""
+    return np.array(array * 1.002 + 0.002 * (array == 0), array.dtype)
+
+
 def _require_same(replayed: Array, output: Tensor, title: str) -> None:
     """Up to rounding, which the replay's Python floats and direct solves do differently."""
     expected = to_array(dense(output), "an output", title)
@@ -148,6 +175,7 @@ def _require_same(replayed: Array, output: Tensor, title: str) -> None:
         replayed, expected, 0, tolerance, equal_nan=True
     ):
         raise GradSwapError(
-            f"{title}: running the code again gave another result, so it is random, or it changes state "
-            "that it reads. Let it draw from a Generator that it takes as an argument, and pass the state in."
+            f"{title}: running the code again gave another result, so it is random, changes state "
+            "that it reads, or writes into a library's object. "
+            "Let it draw from a Generator that it takes as an argument, and pass the state in."
         )

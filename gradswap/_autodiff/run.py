@@ -15,11 +15,12 @@ from gradswap._errors import GradSwapError
 
 from .calls import ALWAYS, HANDLERS, LibraryCall, Lost, is_number, key_of, tracked
 from .differences import Fallback, by_differences
-from .replay import MARK, Translator
+from .escapes import MARK, spoiling, with_views
+from .replay import Translator
 from .sparse import Sparse
 from .standins import Built, is_elementwise
 from .tape import Tape
-from .tracked import Tracked, as_tracked, each_leaf, is_active, leaves, plain
+from .tracked import Traced, Tracked, as_tracked, each_leaf, is_active, leaves, plain
 from .twins import through_torch
 from .ufuncs import elementwise
 
@@ -39,6 +40,8 @@ class Run:
         self.lifted = self.translator.lifted
         self.fallbacks: list[Fallback] = []
         self.has_printed = False  # whether a value with a gradient has been turned into text
+        self.has_decided = False  # whether one has been compared, rounded or printed
+        self.has_spoiled = False  # whether the tape has steps that no result may depend on
         self.decisions: list[bytes] | None = (
             None  # the outcomes of comparisons, while they are wanted
         )
@@ -89,6 +92,7 @@ class Run:
             )
 
     def note_decision(self, outcome: Any) -> None:
+        self.has_decided = True
         if self.decisions is not None:
             self.decisions.append(np.asarray(outcome).tobytes())
 
@@ -112,11 +116,13 @@ class Run:
         """A result with no floating number in sight, of a call on tracked values."""
         found = leaves(result)
         if all(
-            isinstance(each, int | np.integer | np.bool_ | np.ndarray | np.dtype | type | str)
+            isinstance(each, int | np.integer | np.bool_ | np.dtype | type | str)
+            or (type(each) is np.ndarray and each.dtype.kind in "biu")
             or (is_part and each is None)
             for each in found
         ):
             self.has_printed |= not is_part and isinstance(result, str)
+            self.has_decided = True
             self.note_decision(result) if isinstance(
                 result, int | np.generic | np.ndarray
             ) else None
@@ -144,6 +150,15 @@ class Run:
         if type(function) is np.ufunc or (kwargs.get("out") is not None):
             return self._with_options(function, args, kwargs)
         call, key = LibraryCall(self, function, args, kwargs), key_of(function)
+        given = leaves((args, kwargs))
+        calls_back = any(callable(each) and not isinstance(each, Traced | type) for each in given)
+        if not calls_back or key.startswith("numpy") or self.tape.is_paused:
+            return with_views(self._dispatch(call, key), given)
+        with spoiling(self, given):
+            return self._dispatch(call, key)
+
+    def _dispatch(self, call: LibraryCall, key: str) -> Any:
+        args, kwargs = call.args, call.kwargs
         if key in _READS_TEXT and self.has_printed:
             self.refuse(
                 "numbers are read from a file, after some that need a gradient were written out"
@@ -159,27 +174,24 @@ class Run:
             return found
         return (
             self.fall_back(
-                call, is_elementwise(getattr(function, "__self__", None), key.rpartition(".")[2])
+                call,
+                is_elementwise(getattr(call.function, "__self__", None), key.rpartition(".")[2]),
             )
             if call.is_active
             else self._plain(call)
         )
 
     def _plain(self, call: LibraryCall) -> Any:
-        result = self.constant(call.value)
-        # A view that nothing here knows of must not be written into, since its base would miss that.
-        arrays = [
-            each.value
-            for each in leaves((call.args, call.kwargs))
-            if isinstance(each, Tracked) and isinstance(each.value, np.ndarray)
-        ]
-        for each in leaves(result):
-            if isinstance(each, Tracked) and any(
-                np.may_share_memory(each.value, other) for other in arrays
-            ):
-                each.value = each.value.view()
-                each.value.flags.writeable = False
-        return result
+        """A call on constants. An object may keep its arrays and see later writes, so it gets copies."""
+        if key_of(call.function).startswith("numpy") and not isinstance(call.function, type):
+            return self.constant(call.value)
+        given = (call.args, call.kwargs)
+        lent = each_leaf(lambda leaf: leaf.copy("K") if isinstance(leaf, Tracked) else leaf, given)
+        result = call.function(*plain(lent[0]), **plain(lent[1]))
+        for ours, theirs in zip(leaves(given), leaves(lent), strict=False):
+            if isinstance(ours, Tracked) and not np.array_equal(ours.value, plain(theirs), True):
+                ours[...] = theirs
+        return self.constant(result)
 
     def _with_options(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`out`, `where` and `dtype`."""

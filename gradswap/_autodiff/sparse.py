@@ -34,7 +34,29 @@ class Sparse(Traced):
     __array_ufunc__ = None
 
     def __init__(self, run: Any, value: Any, slots: Any = None) -> None:
-        self.run, self.value, self.slots = run, value, slots
+        # A copy, since SciPy lets matrices share entries, and a write would change values but no slots.
+        self.run, self.value, self.slots = run, value.copy(), slots
+        self._data: Tracked | None = None
+
+    @property
+    def data(self) -> Any:
+        """The stored entries, which the code may write into."""
+        matrix = self.value
+        if matrix.format not in ("csr", "csc") or not matrix.has_canonical_format:
+            if self.is_active:
+                self.run.refuse("`.data` is read of a sparse matrix that is not sorted CSR or CSC")
+            return self.run.constant(matrix.data.copy())
+        if self._data is None or self._data.slots is not self.slots.data:
+            slots = np.zeros(matrix.nnz, np.int64)
+            if self.slots is not None and matrix.nnz:
+                slots[:] = np.ravel(self.slot_matrix().tocsr()[matrix.tocoo().coords])
+            self._data, self.slots = Tracked(self.run, matrix.data, slots), matrix.copy()
+            self.slots.data = slots
+        return self._data
+
+    @data.setter
+    def data(self, new: Any) -> None:
+        self.data[...] = new
 
     @property
     def is_active(self) -> bool:
@@ -42,7 +64,9 @@ class Sparse(Traced):
 
     def slot_matrix(self) -> Any:
         return type(self.value)(
-            _scipy().coo_array(self.value.shape) if self.slots is None else self.slots
+            _scipy().coo_array(self.value.shape)
+            if self.slots is None
+            else self.slots.astype(float, copy=False)
         )
 
     def active_entries(self) -> tuple[Array, Array, Tracked]:
@@ -57,7 +81,7 @@ class Sparse(Traced):
         )
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("T", "data") and (name == "T" or not self.is_active):
+        if name == "T":
             return self._moved(operator.attrgetter(name))
         if name in _MOVES:
             return lambda *args, **kwargs: self._moved(

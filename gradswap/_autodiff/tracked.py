@@ -15,13 +15,15 @@ from .tape import Array
 class Memory:
     """What an array shares with its views."""
 
-    __slots__ = ("consecutive", "is_active")
+    __slots__ = ("consecutive", "is_active", "writes")
 
     def __init__(self, is_active: bool) -> None:
         self.is_active = is_active  # whether any slot in it may be other than 0
         self.consecutive: Array | None = None  # slots as a step made them, until the first write
+        self.writes = 0
 
     def note_write(self, is_active: bool) -> None:
+        self.writes += 1
         self.is_active, self.consecutive = self.is_active or is_active, None
 
 
@@ -49,7 +51,11 @@ class Tracked(Traced):
     def __init__(
         self, run: Any, value: Any, slots: Any = None, memory: Memory | None = None
     ) -> None:
-        if not isinstance(value, Array):
+        if type(value) is not Array:
+            if not isinstance(
+                value, np.generic | float | complex
+            ):  # its own methods would go unseen
+                run.refuse(f"a value that needs a gradient becomes a {type(value).__name__}")
             memory = _NUMBER
         elif memory is None:
             memory, given, slots = (
@@ -94,6 +100,7 @@ class Tracked(Traced):
 
     def __format__(self, spec: str) -> str:
         self.run.has_printed |= self.is_active
+        self.run.has_decided |= self.is_active
         return format(self.value, spec)
 
     def __repr__(self) -> str:
@@ -131,6 +138,9 @@ class Tracked(Traced):
             self.slots[key] = new.slots
             self.memory.note_write(new.memory.is_active)
 
+    def __len__(self) -> int:
+        return len(self.value)
+
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self.value)))
 
@@ -167,6 +177,8 @@ class Tracked(Traced):
             else self
         )
         value = source.value.astype(plain(dtype), *args, **kwargs)
+        if value.dtype.kind in "biu":
+            self._decided(value)
         return source if value is source.value else moved(self.run, value, source.slots, [])
 
     def item(self, *index: Any) -> Any:
@@ -201,7 +213,12 @@ class Tracked(Traced):
     __deepcopy__ = __copy__
 
     def __round__(self, digits: int | None = None) -> Any:
-        return round(self.value, digits)
+        return self._decided(round(self.value, digits))
+
+    def _decided(self, outcome: Any) -> Any:
+        if self.is_active:
+            self.run.note_decision(outcome)
+        return outcome
 
 
 class _Flat:
@@ -254,7 +271,6 @@ _ONE_WAY = {
 }
 # These give no float, so they lose no gradient.
 _QUERIES = {
-    "len": len,
     "bool": bool,
     "int": int,
     "index": operator.index,
@@ -290,7 +306,9 @@ for _name, _ufunc in _ONE_WAY.items():
     setattr(Tracked, f"__{_name}__", _operator(_ufunc))
 for _name, _query in _QUERIES.items():
     setattr(
-        Tracked, f"__{_name}__", lambda self, *args, query=_query: query(self.value, *plain(args))
+        Tracked,
+        f"__{_name}__",
+        lambda self, *args, query=_query: self._decided(query(self.value, *plain(args))),
     )
 
 
@@ -345,6 +363,8 @@ def as_tracked(value: Any) -> Any:
 
 def moved(run: Any, value: Any, slots: Any, sources: list[Any]) -> Any:
     """A value whose elements came from these slots. It shares memory with a source that it is a view of."""
+    if np.asarray(value).dtype.kind in "OSUV" and np.any(slots):
+        run.refuse("a value that needs a gradient is turned into text or Python objects")
     if not isinstance(value, Array):
         slot = np.int64(slots)
         return Tracked(run, value, slot) if slot and np.result_type(value).kind in "fc" else value

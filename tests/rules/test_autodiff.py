@@ -11,7 +11,7 @@ import pytest
 import torch
 from helpers import gradients, uneven
 from numpy_gradients import by_gradswap, is_right
-from scipy import integrate, linalg, ndimage, special
+from scipy import integrate, interpolate, linalg, ndimage, optimize, sparse, special
 from torch import func
 from torch.testing import assert_close
 
@@ -211,3 +211,125 @@ def test_stored_under_its_public_name(rule):
     torch.save(rule, file := io.BytesIO())
     assert b"_autodiff" not in file.getvalue()
     assert torch.load(io.BytesIO(file.getvalue()), weights_only=False).max_calls == rule.max_calls
+
+
+def written(view):
+    def function(x):
+        y = np.outer(x, x)
+        view(y)[:1] += x
+        return y
+
+    return function
+
+
+def view_read_after_a_write(x):
+    y = np.zeros((3, 3))
+    diagonal = np.einsum("ii->i", y)
+    y += x**2
+    return diagonal
+
+
+def sparse_data(x):
+    matrix = sparse.csr_matrix(np.ones((3, 3)))
+    matrix.data[:3] = x
+    matrix.data *= x[0]
+    return matrix @ x
+
+
+def counted_callback(x):
+    history = []
+    return optimize.brentq(lambda t: history.append(t) or t**3 - x[0], 0, 5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        written(lambda y: np.einsum("ii->i", y)[None]),
+        written(lambda y: np.einsum("ij->ji", y)),
+        written(np.require),
+        written(np.real_if_close),
+        written(lambda y: np.nan_to_num(y, copy=False)),
+        view_read_after_a_write,
+        sparse_data,
+        counted_callback,
+        lambda x: np.ma.array(x, mask=[0, 1, 0]).mean(),
+        lambda x: np.fromiter((each * each for each in x), float),
+        lambda x: np.random.default_rng(0).normal(x, x[0]),
+    ],
+)
+def test_awkward_code_is_right(function):
+    assert is_right(by_gradswap, function, POINT)
+
+
+def cached(key):
+    cache = {}
+
+    def function(x):
+        if key(x) not in cache:
+            cache[key(x)] = np.sin(x)
+        return cache[key(x)] * x
+
+    return function
+
+
+class Remembering:
+    last = None
+
+    def __call__(self, x):
+        if self.last is None or not np.allclose(self.last, x):
+            self.last, self.sine = x.copy(), np.sin(x)
+        return self.sine * x
+
+
+def saved_by_a_callback(x):
+    saved = {}
+
+    def residual(t):
+        saved["y"] = t * x[1]
+        return t - x[0]
+
+    optimize.brentq(residual, 0, 5)
+    return saved["y"]
+
+
+def history_of_a_callback(x):
+    history = []
+    optimize.brentq(lambda t: history.append((t, t * x[1])) or t - x[0], 1e-3, 5)
+    return history[0][1]
+
+
+def shared_with_an_object(x):
+    values = np.ones(3)
+    table = interpolate.RegularGridInterpolator((np.arange(3.0),), values)
+    values[:] = x
+    return table([0.5])
+
+
+def shared_with_a_matrix(x):
+    matrix = sparse.csr_matrix((data := np.ones(3), [0, 1, 2], [0, 1, 2, 3]))
+    data[:] = x
+    return matrix @ np.ones(3)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        cached(str),
+        cached(lambda x: round(float(x[0]), 10)),
+        Remembering(),
+        saved_by_a_callback,
+        history_of_a_callback,
+        shared_with_an_object,
+        shared_with_a_matrix,
+        lambda x: x.astype(object).astype(float) * x,
+        lambda x: np.array(x, dtype=str).astype(float) * x,
+        lambda x: np.mean(np.ma.masked_less(x, 0.6) ** 2),
+        lambda x: (np.ma.masked_less(POINT, 0.6) * x).sum(),
+        lambda x: np.asarray(np.matrix(np.diag(x) + 1) * np.matrix(np.diag(x))),
+    ],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_value_that_travels_without_its_gradient_is_refused(function):
+    y = differentiable(function)(x := point())
+    with pytest.raises(GradSwapError):
+        gradients(y, x)

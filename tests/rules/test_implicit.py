@@ -92,6 +92,7 @@ def test_parameter_that_the_residual_reads_is_never_dropped_in_silence():
 
 
 def test_stored_under_its_public_name():
-    assert b"_autodiff" not in (stored := pickle.dumps(implicit(in_torch)))
+    stored = pickle.dumps(implicit(in_torch))
+    assert b"_autodiff" not in stored
     solver, x = grad_from(pickle.loads(stored))(iterate), point()
     assert_close(gradients(solver(x), x), gradients(iterate(x), x))
