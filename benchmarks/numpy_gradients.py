@@ -148,15 +148,16 @@ def implicit_costs():
 
     theirs = torchopt.diff.implicit.custom_root(residual, argnums=1)(lambda _, *rest: solve(*rest))
     ours, rows = grad_from(implicit(residual))(solve), []
-    for size in (5, 50, 300, 2000):
+    for size in (5, 50, 200, 300, 2000):
         x, upstream = torch.randn(2, size, dtype=torch.float64)
         inputs = (x.requires_grad_(), 0.4 * torch.randn(size, size).double() / size**0.5)
         steps = {
             "ours": stepper(ours, inputs, upstream),
             "theirs": stepper(theirs, (torch.zeros_like(x), *inputs), upstream),
         }
-        torch.testing.assert_close(steps["ours"](), steps["theirs"](), rtol=1e-3, atol=1e-3)
-        times = race(steps, rounds=5)
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            torch.testing.assert_close(steps["ours"](), steps["theirs"](), rtol=1e-3, atol=1e-3)
+            times = race(steps, rounds=5)
         rows.append([size, times["ours"], times["theirs"], ratio(times["theirs"], times["ours"])])
     table("implicit", ["Unknowns", "gradswap", "TorchOpt", "Gain"], rows)
 

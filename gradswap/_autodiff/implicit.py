@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,7 +26,8 @@ from .run import Run
 from .tape import Array
 from .tracked import leaves
 
-_MAX_DENSE = 400  # unknowns
+# Unknowns up to which a dense solve is the quickest, and up to which it backs up a Krylov one.
+_FEW, _MAX_DENSE = 64, 2000
 Tensors = dict[str, Tensor]
 
 
@@ -39,7 +41,7 @@ def implicit(residual: Callable[..., Any]) -> Rule:
     tensor(0.0833)
 
     By the implicit function theorem, the gradient is -u' dF/dx where (dF/dy)' u = g. The residual is
-    torch or NumPy code, with as many numbers as the solution. The solve is dense up to 400 unknowns,
+    torch or NumPy code, with as many numbers as the solution. The solve is dense up to 64 unknowns,
     and a Krylov one beyond. It gives forward mode and second derivatives too, and never reruns the solver.
     """
     require_function(residual, "implicit", "lambda solution, x: ...")
@@ -47,11 +49,14 @@ def implicit(residual: Callable[..., Any]) -> Rule:
 
 
 class _Products(Protocol):
-    """The residual's derivative in the solution and the arguments, as one vector in that order."""
+    """The residual's derivative in the solution and the arguments, as one vector in that order.
+
+    With `to_solution`, a pull may leave the arguments out.
+    """
 
     residual: Array
 
-    def pull(self, rows: Array) -> Array: ...
+    def pull(self, rows: Array, to_solution: bool = False) -> Array: ...
     def push(self, tangent: Array) -> Array: ...
 
 
@@ -70,10 +75,11 @@ class _InTorch:
             self.output = torch.cat([each.reshape(-1) for each in leaves_of(found)])
         if watch.converted or not self.output.requires_grad:
             raise TypeError("its values leave torch")
-        self.residual = _vector([self.output])
+        self.residual, self.solutions = _vector([self.output]), len(call.outputs)
 
-    def pull(self, rows: Array) -> Array:
-        seeds, inputs = torch.from_numpy(rows).to(self.output), list(self.inputs.values())
+    def pull(self, rows: Array, to_solution: bool = False) -> Array:
+        seeds = torch.from_numpy(rows).to(self.output)
+        inputs = list(self.inputs.values())[: self.solutions if to_solution else None]
         found = torch.autograd.grad(
             self.output, inputs, seeds, True, allow_unused=True, is_grads_batched=rows.ndim > 1
         )
@@ -118,7 +124,7 @@ class _InNumpy:
         )
         self.trace = Trace(run, {"": every}, {"": output.slots})
 
-    def pull(self, rows: Array) -> Array:
+    def pull(self, rows: Array, to_solution: bool = False) -> Array:
         return (
             np.stack([self.pull(row) for row in rows])
             if rows.ndim > 1
@@ -151,13 +157,18 @@ class _Equation:
                 f"{call.title}: the residual has {count} numbers, and the solution {self.size}. Return one "
                 "equation for each unknown; for a minimum, those are the objective's gradient."
             )
-        self.matrix = self.products.pull(np.eye(count))[:, :count] if count <= _MAX_DENSE else None
+
+    @cached_property
+    def matrix(self) -> Array:
+        return self.products.pull(np.eye(self.size), True)[:, : self.size]
 
     def require_root(self) -> None:
         """The residual must be small against the terms that cancel in it."""
+        if (miss := np.linalg.norm(self.products.residual)) <= 1e-6:
+            return
         probes = np.random.default_rng(0).normal(size=(3, self.size))
         terms = np.linalg.norm(self.products.pull(probes) * _vector(self.point.values())) / 3**0.5
-        if not (miss := np.linalg.norm(self.products.residual)) <= 0.01 * terms + 1e-6:
+        if not miss <= 0.01 * terms:
             raise GradSwapError(
                 f"{self.title}: the result is no root, since the residual's norm is {miss:.3g}. "
                 "Check the equation, and that the solver converged."
@@ -166,22 +177,23 @@ class _Equation:
     def _solve(self, right: Array, transposed: bool) -> Array:
         def times(vector: Array) -> Array:
             if transposed:
-                return self.products.pull(np.array(vector, float))[: self.size]
+                return self.products.pull(np.array(vector, float), True)[: self.size]
             return self.products.push(
                 np.pad(vector, (0, sum(each.numel() for each in self.point.values()) - self.size))
             )
 
-        if self.matrix is not None:
-            with suppress(np.linalg.LinAlgError):
-                return np.linalg.solve(self.matrix.T if transposed else self.matrix, right)
-        else:
+        if self.size > _FEW:
             from scipy.sparse.linalg import LinearOperator, gcrotmk
 
             eps = max(torch.finfo(each.dtype).eps for each in self.point.values())
             operator = LinearOperator((self.size, self.size), times, dtype=float)
-            found, failed = gcrotmk(operator, right, rtol=max(1e-9, 100 * eps), maxiter=500)
+            rounds = 500 if self.size > _MAX_DENSE else 2 + self.size // 50
+            found, failed = gcrotmk(operator, right, rtol=max(1e-8, 100 * eps), maxiter=rounds)
             if not failed or not np.isfinite(right).all():
                 return found
+        if self.size <= _MAX_DENSE:
+            with suppress(np.linalg.LinAlgError):
+                return np.linalg.solve(self.matrix.T if transposed else self.matrix, right)
         raise GradSwapError(
             f"{self.title}: the residual's Jacobian in the solution is singular, or too ill-conditioned "
             "for an iterative solve. Scale the equations, or add one that makes the solution unique."
@@ -212,22 +224,26 @@ class _Implicit(Rule):
 
     def _equation(self, call: Call) -> _Equation:
         if "equation" not in call.cache:
-            equation = _Equation(call, self.residual, call.outputs | call.served)
+            equation = _Equation(call, self.residual, call.outputs | _variables(call))
             equation.require_root()
             call.cache["equation"] = equation
         return call.cache["equation"]
 
     def vjp(self, call: Call, grad_output: Tensors, wanted: set[str]) -> Tensors:
-        return _shaped(self._equation(call).vjp(_vector(grad_output.values())), call.served)
+        return _shaped(self._equation(call).vjp(_vector(grad_output.values())), _variables(call))
 
     def jvp(self, call: Call, tangents: Tensors) -> Tensors:
         return _shaped(
-            self._equation(call).jvp(_vector(map(tangents.__getitem__, call.served))), call.outputs
+            self._equation(call).jvp(_vector(map(tangents.__getitem__, _variables(call)))),
+            call.outputs,
         )
 
     def hvp(self, call: Call, grad_output: Tensors, tangents: Tensors, wanted: set[str]) -> Tensors:
         """A central difference of exact gradients, along the tangent to the set of solutions."""
-        equation, tangent = self._equation(call), _vector(map(tangents.__getitem__, call.served))
+        equation, tangent = (
+            self._equation(call),
+            _vector(map(tangents.__getitem__, _variables(call))),
+        )
         point, direction = (
             _vector(equation.point.values()),
             np.concatenate([equation.jvp(tangent), tangent]),
@@ -241,13 +257,17 @@ class _Implicit(Rule):
             )
             for each in (step, -step)
         )
-        return _shaped((up - down) / (2 * step), call.served)
+        return _shaped((up - down) / (2 * step), _variables(call))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_rule, (implicit, [portable(self.residual)], {})
 
     def __repr__(self) -> str:
         return f"gradswap.implicit({name_of(self.residual)})"
+
+
+def _variables(call: Call) -> Tensors:
+    return {path: each for path, each in call.served.items() if path in call.variables}
 
 
 def _vector(tensors: Any) -> Array:

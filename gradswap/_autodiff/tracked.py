@@ -201,8 +201,8 @@ class Tracked(Traced):
 
     T = property(lambda self: self.transpose())
     mT = property(lambda self: np.swapaxes(self, -1, -2))
-    real = property(np.real, lambda self, new: self.__setitem__(..., new + 1j * self.imag))
-    imag = property(np.imag, lambda self, new: self.__setitem__(..., self.real + 1j * new))
+    real = property(np.real, lambda self, new: self.__setitem__(..., new + 1j * self.imag), doc="")
+    imag = property(np.imag, lambda self, new: self.__setitem__(..., self.real + 1j * new), doc="")
     flat = property(
         lambda self: _Flat(self), lambda self, new: _Flat(self).__setitem__(slice(None), new)
     )

@@ -14,7 +14,7 @@ from gradswap._arguments.arrays import dense, is_numeric_array, to_tensor
 from gradswap._arguments.plan import RulePlan, is_floating, values_from
 from gradswap._arguments.tree import align, is_immutable
 from gradswap._errors import GradSwapError
-from gradswap._protocol.call import Call
+from gradswap._protocol.call import Caches, Call
 from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import Layer
 from gradswap._protocol.rerun import Rerun
@@ -63,7 +63,7 @@ class Residuals:
         self.others = {leaf: call.leaves[leaf] for leaf in part.others}
         self.skeleton = [Tensor if isinstance(each, Tensor) else each for each in call.results]
         self.context = Context.current()
-        self.caches: dict[bytes, dict[Any, Any]] = {}
+        self.caches: Caches = {}
 
         named = [(self.plan.paths[leaf], value) for leaf, value in self.others.items()]
         self.capture = capture = layer.capture()

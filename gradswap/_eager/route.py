@@ -115,6 +115,7 @@ def _in_backward(call: FlatCall, layer: Layer, part: RulePlan) -> Node | None:
     if not any(tensor.requires_grad for tensor in inputs):
         return None
     residuals = Residuals(call, layer, part, variables_of(call, layer, part))
+    residuals.caches[None] = {}
     wiring = Wiring(call, layer, part, residuals)
     blanks = [(output.shape, output.dtype, output.device) for output in call.outputs]
 

@@ -25,6 +25,9 @@ from gradswap._protocol.rerun import Rerun, Verified
 from gradswap._runtime.workers import run_all
 from gradswap._state.streams import Replayed
 
+# By a digest of the call's tensors; under None where all passes are known to have the same ones.
+Caches = dict[bytes | None, dict[Any, Any]]
+
 
 class BaseCall:
     """What a rule's methods get: the arguments as they were, the result, and the exact function.
@@ -138,7 +141,7 @@ class Call(BaseCall):
         function: Any,
         rerun: Rerun | None,
         copies: bool,
-        caches: dict[bytes, dict[Any, Any]],
+        caches: Caches,
     ) -> None:
         super().__init__(flat, part, function)
         self._rerun, self._copies, self._caches = rerun, copies, caches
@@ -171,6 +174,8 @@ class Call(BaseCall):
     @cached_property
     def cache(self) -> dict[Any, Any]:
         """For what all passes over this call can share, such as the rows of a Jacobian."""
+        if None in self._caches:
+            return self._caches[None]
         digest = hashlib.blake2b()  # under vmap, one call stands for many
         for tensor in self.tensors.values():
             array = to_array(dense(tensor), "a tensor", self.title)

@@ -96,3 +96,10 @@ def test_stored_under_its_public_name():
     assert b"_autodiff" not in stored
     solver, x = grad_from(pickle.loads(stored))(iterate), point()
     assert_close(gradients(solver(x), x), gradients(iterate(x), x))
+
+
+def test_system_too_hard_for_a_krylov_solve():
+    matrix = torch.linalg.qr(torch.randn(150, 150).double()).Q * torch.logspace(0, -5, 150)
+    solve, x = lambda x: torch.linalg.solve(matrix, x), point(150)
+    solver = grad_from(implicit(lambda y, x: matrix @ y - x))(solve)
+    assert_close(gradients(solver(x), x), gradients(solve(x), x))
