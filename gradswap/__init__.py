@@ -15,19 +15,24 @@ from gradswap._rules.native import native
 from gradswap._rules.vjp import vjp
 
 __all__ = [
+    "Applied",
     "Call",
+    "Cut",
     "GradFrom",
     "GradSwapError",
     "Rule",
+    "apply",
     "autodiff",
     "check",
     "estimators",
+    "find_cuts",
     "grad_from",
     "identity",
     "implicit",
     "jacobian",
     "native",
     "ops",
+    "override",
     "registry",
     "storage",
     "surrogates",
@@ -38,13 +43,21 @@ if TYPE_CHECKING:
     from gradswap import estimators, ops, surrogates
     from gradswap._autodiff import autodiff, implicit
     from gradswap._check import check
+    from gradswap._models.cuts import Cut, find_cuts
+    from gradswap._models.override import override
+    from gradswap._models.weights import Applied, apply
 else:
+    _HOMES = {
+        **dict.fromkeys(["autodiff", "implicit"], "._autodiff"),
+        **dict.fromkeys(["Cut", "find_cuts"], "._models.cuts"),
+        **dict.fromkeys(["Applied", "apply"], "._models.weights"),
+        "check": "._check",
+        "override": "._models.override",
+    }
 
     def __getattr__(name: str) -> Any:
         """Load what stands on the core when it is first used."""
-        if home := {"autodiff": "._autodiff", "implicit": "._autodiff", "check": "._check"}.get(
-            name
-        ):
+        if home := _HOMES.get(name):
             return getattr(importlib.import_module(home, __name__), name)
         if name in __all__:
             return importlib.import_module(f".{name}", __name__)

@@ -2,7 +2,8 @@
 
 import inspect
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from operator import itemgetter
 from typing import Any
@@ -22,9 +23,18 @@ from gradswap._runtime import internals
 from gradswap._runtime.context import Context
 from gradswap._state.snapshot import Snapshot
 
-observing = ContextVar(
-    "observing", default=True
-)  # `check` makes calls that no rule should learn from
+_observing = ContextVar("observing", default=True)
+
+
+@contextmanager
+def trial() -> Iterator[None]:
+    """For calls that only examine a function: gradients are on, and no rule learns from them."""
+    token = _observing.set(False)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        _observing.reset(token)
 
 
 def is_opaque(layer: Layer, numpy: bool) -> bool:
@@ -102,7 +112,7 @@ class Residuals:
 
 def observe(call: FlatCall, layer: Layer, part: RulePlan) -> None:
     """Show the rule copies of a finished call, with gradients on so that it can train."""
-    if not observing.get():
+    if not _observing.get():
         return
 
     def copies(leaves: Sequence[Any]) -> list[Any]:

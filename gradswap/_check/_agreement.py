@@ -130,7 +130,8 @@ def judge_agreement(
         finding.notes.append("the exact function is rough in it, so the agreement is a weak guide")
     elif costly:
         return
-    elif agreement + 2 * error < 0.3:
+    # A few coarse levels keep the agreement low, and a step still helps.
+    elif agreement + 2 * error < (0.3 if finding.descent < 0.5 else 0.15):
         finding.problems.append(
             "its gradient does not follow the exact function: it belongs to other elements"
         )

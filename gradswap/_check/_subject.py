@@ -15,7 +15,7 @@ from gradswap._arguments.arrays import dense
 from gradswap._arguments.parameters import bind, read_signature
 from gradswap._arguments.plan import is_floating, values_from
 from gradswap._arguments.tree import flatten, frozen, is_immutable, leaves_of, paths, unflatten_each
-from gradswap._backward.residuals import observing
+from gradswap._backward.residuals import trial
 from gradswap._decoration.swap import Swap, listening
 from gradswap._decoration.wrapper import wrap
 from gradswap._errors import GradSwapError
@@ -24,6 +24,8 @@ from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import Layer
 from gradswap._state.reach import Reach
 from gradswap._state.reads import ReadWatch
+from gradswap._state.streams import Streams
+from gradswap._state.undisturbed import Buffers
 
 _FEW = 8
 
@@ -104,49 +106,28 @@ class Subject:
                     self.leaves[index] = leaf.detach().clone().requires_grad_()
                 self.targets.append(Target(spelled[index], self.leaves[index]))
         self.reach = Reach(function, zip(spelled, self.leaves, strict=True))
-        self._buffers: dict[tuple[Any, str], tuple[Tensor, Tensor]] = {}
-        self._protect(self.reach)
+        self._buffers = Buffers(self.reach)
         self._graph: list[Tensor] | None = None  # the outputs of a run at the present point
         self.generator = torch.Generator().manual_seed(0)
 
-    def _protect(self, reach: Reach) -> None:
-        for _, root in reach.modules().values():
-            for module in root.modules():
-                for name, buffer in module.named_buffers(recurse=False):
-                    self._buffers.setdefault((module, name), (buffer, buffer.detach().clone()))
-
     @contextmanager
     def undisturbed(self) -> Iterator[None]:
-        states = random.getstate(), np.random.get_state()
-        tensors = [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
-        devices = {tensor.device for tensor in tensors if tensor.is_cuda}
-        self._buffers = {
-            key: (getattr(*key), getattr(*key).detach().clone()) for key in self._buffers
-        }
-        token = observing.set(False)
+        self._buffers, streams = Buffers(self.reach), Streams(self.reach)
         try:
-            with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
-                self._devices = devices
+            with trial():
                 yield
         finally:
-            observing.reset(token)
-            random.setstate(states[0])
-            np.random.set_state(states[1])
-            self._restore_buffers()
-
-    def _restore_buffers(self) -> None:
-        for (module, name), (buffer, value) in self._buffers.items():
-            buffer.data.copy_(value)
-            setattr(module, name, buffer)
+            streams.rewind()
+            self._buffers.restore()
 
     def reset(self) -> None:
         """Give every run the same noise and the same buffers."""
         torch.default_generator.manual_seed(0)
-        for device in self._devices:
-            torch.cuda.default_generators[device.index].manual_seed(0)
+        for generator in torch.cuda.default_generators:
+            generator.manual_seed(0)
         np.random.seed(0)
         random.seed(0)
-        self._restore_buffers()
+        self._buffers.restore()
 
     def run(self) -> list[Tensor]:
         self.reset()
@@ -185,7 +166,7 @@ class Subject:
                 ],
             ):
                 self.reaches.append(Reach(function, zip(call.plan.paths, call.leaves, strict=True)))
-                self._protect(self.reaches[-1])
+                self._buffers.add(self.reaches[-1])
 
         self.reaches = [self.reach]
         with listening(note):
@@ -243,7 +224,7 @@ class Subject:
                     dict(zip(keywords, values[count:], strict=True)),
                     False,
                 )
-                subject.is_last, subject._devices = at == len(alike), self._devices
+                subject.is_last = at == len(alike)
                 if not subject.observe(strict=False):
                     continue
                 given = [
@@ -271,7 +252,6 @@ class Subject:
                 for leaf in self.leaves
             ]
             wide = Subject(self.function, *self._arguments(leaves), False)
-            wide._devices = self._devices
             wide.observe()
             wide.gradient(wide.targets[0], wide.random_upstreams(1)[0])
         except Exception:  # its own weights are narrower, say

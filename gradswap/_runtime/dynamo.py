@@ -1,5 +1,6 @@
 """Private knowledge of the trace that Dynamo is making."""
 
+from collections.abc import Callable
 from itertools import takewhile
 from types import ModuleType
 from typing import Any
@@ -83,3 +84,8 @@ def imitates_numpy(node: fx.Node) -> bool:
 
 def graph_break() -> None:
     torch._dynamo.graph_break()
+
+
+def eagerly(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it as plain Python, from code that Dynamo is tracing or watching."""
+    return torch.compiler.disable(function)(*args)

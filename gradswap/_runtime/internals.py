@@ -23,6 +23,7 @@ without_functorch: Callable[[], AbstractContextManager[None]] = _C._DisableFuncT
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 count_function_modes: Callable[[], int] = _C._len_torch_function_stack
+function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 jit_tracing: Callable[[], object] = _C._get_tracing_state
 without_dispatch_modes = _python_dispatch._disable_current_modes
 
@@ -117,6 +118,18 @@ def _count_levels(kind: Any) -> int:
 def autograd_is_on() -> bool:
     """False in inference mode and inside a custom operator, where enable_grad records nothing."""
     return not _C._dispatch_tls_is_dispatch_key_excluded(_C.DispatchKey.AutogradFunctionality)
+
+
+def in_function_forward() -> bool:
+    """Whether the forward of an `autograd.Function` is running."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def checkpoint_frame() -> Any:
+    """Under a non-reentrant checkpoint, the object whose `recompute_fn` backward will call."""
+    hooks: Any = saved_tensor_hooks(True)
+    held = [cell.cell_contents for cell in (hooks and getattr(hooks[0], "__closure__", None)) or ()]
+    return next((each for each in held if type(each).__name__ == "_CheckpointFrame"), None)
 
 
 def fx_tracing() -> bool:

@@ -23,7 +23,7 @@ class Code:
     """The names in a code object and in the lambdas and comprehensions inside it."""
 
     def __init__(self, code: CodeType) -> None:
-        instructions = list(_instructions(code))
+        instructions = list(instructions_in(code))
 
         def operands(*operations: str) -> list[Any]:
             return [each.argval for each in instructions if each.opname in operations]
@@ -103,11 +103,11 @@ def _first_arguments_attributes(code: CodeType) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(names))
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions_in(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from instructions_in(constant)
 
 
 def _constants(value: Any) -> Iterator[Any]:

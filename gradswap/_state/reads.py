@@ -19,39 +19,46 @@ _SECOND_IS_A_MODEL = frozenset(["expand_as", "reshape_as", "to", "type_as", "vie
 _VIEWS = (Tensor.data.__get__, Tensor.T.__get__, Tensor.mT.__get__, Tensor.real.__get__)  # type: ignore[attr-defined]
 
 
+def values_read(func: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Sequence[Any]:
+    """The arguments of a torch call whose values matter to it."""
+    name = getattr(func, "__name__", "")
+    if name in _HARMLESS and func not in _VIEWS:
+        return args[1:] if name == "new_tensor" else ()
+    args = args[:1] if name in _SECOND_IS_A_MODEL else args
+    return (*args, *kwargs.values()) if kwargs else args
+
+
 class ReadWatch(TorchFunctionMode):
     def __init__(self, arguments: Sequence[Any]) -> None:
         super().__init__()
         self._arguments = arguments
-        self._seen: list[tuple[Any, Tensor]] = []
+        self._seen: list[Tensor] = []
         self._made: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling():  # compiled code inside the function
             return func(*args, **(kwargs or {}))
-        if kwargs:
-            self._note(func, kwargs.values())
-        self._note(func, args[:1] if getattr(func, "__name__", "") in _SECOND_IS_A_MODEL else args)
+        self._note(values_read(func, args, kwargs))
         result = func(*args, **kwargs) if kwargs else func(*args)
         if func is Tensor.requires_grad_ or (kwargs and kwargs.get("requires_grad")):
             self._made.append(result)
         return result
 
-    def _note(self, func: Any, values: Iterable[Any]) -> None:
+    def _note(self, values: Iterable[Any]) -> None:
         for value in values:
             if isinstance(value, Tensor):
                 if internals.needs_gradient(value):
-                    self._seen.append((func, value))
+                    self._seen.append(value)
             elif type(value) in (list, tuple):
-                self._note(func, value)
+                self._note(value)
 
     def parameters(self) -> list[Tensor]:
         """The leaves of the graph behind what was read, other than the arguments and the function's own."""
         known = {*map(id, self._arguments), *map(id, self._made)}
         read = {
             id(tensor): weakref.ref(internals.unbatched(tensor))
-            for func, tensor in self._seen
-            if id(tensor) not in known and (func.__name__ not in _HARMLESS or func in _VIEWS)
+            for tensor in self._seen
+            if id(tensor) not in known
         }
         self._seen.clear()  # what dies with this was the function's own
         found = {id(leaf): leaf for each in read.values() for leaf in _leaves_behind(each())}

@@ -40,6 +40,10 @@ class Streams:
         """Those that were drawn from since, each with its earlier state."""
         return [(stream, was) for stream, was in self._states if not _same(_get_state(stream), was)]
 
+    def rewind(self) -> None:
+        for stream, state in self.moved():
+            _set_state(stream, state)
+
 
 class OutOfReach(Exception):
     """A worker imports a module's generator, and so does not use the copy that it was sent."""

@@ -13,7 +13,9 @@ from gradswap._names import public
 from ._crop import crop
 from ._order import argmax_onehot, rank, sort, topk_mask
 from ._quantize import Quantized, fake_quantize, vector_quantize
+from ._sample import sample_onehot
 from ._steps import ceil, floor, heaviside, round, sign
+from ._weights import quantize, ternary
 
 __all__ = [
     "Quantized",
@@ -23,10 +25,13 @@ __all__ = [
     "fake_quantize",
     "floor",
     "heaviside",
+    "quantize",
     "rank",
     "round",
+    "sample_onehot",
     "sign",
     "sort",
+    "ternary",
     "topk_mask",
     "vector_quantize",
 ]

@@ -7,6 +7,7 @@ from helpers import leaf, require_torchscript
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
 
 from gradswap._runtime import internals
 
@@ -257,3 +258,17 @@ def test_surroundings_of_a_pass():
 def test_tables_and_bases():
     layer = torch.nn.PReLU()
     assert internals.parameter_table(layer)["weight"] is internals.base_of(layer.weight[:1])
+
+
+def test_what_surrounds_a_call():
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * internals.in_function_forward()
+
+    assert Probe.apply(leaf(1.0)) == 1 and not internals.in_function_forward()
+    with torch.device("cpu"):
+        assert len(internals.function_modes()) == 1
+    checkpointed = lambda f: lambda x: checkpoint(f, x, use_reentrant=False)
+    assert callable(inside(checkpointed, lambda _: internals.checkpoint_frame()).recompute_fn)
+    assert internals.checkpoint_frame() is None

@@ -5,6 +5,7 @@ import pickle
 from functools import partial
 
 import pytest
+import reinmax
 import scipy.stats
 import torch
 import torch.nn.functional as F
@@ -63,6 +64,17 @@ def blended(x):
     return torch.stack(windows)
 
 
+def on_levels(x):
+    pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(1, (-1, 2))
+    step = pairs.abs().max(-1, keepdim=True).values / 3
+    return ((pairs / step).round() * step).flatten(1).to(x.dtype)
+
+
+def three_levels(x):
+    size = x.to(torch.promote_types(x.dtype, torch.float32)).abs().mean()
+    return (x.sign() * (x.abs() > size / 2) * size.item()).to(x.dtype)
+
+
 # name -> the operation, its value, and a function with its gradient
 OPERATIONS = {
     "round": (ops.round, torch.round, lambda x: x),
@@ -106,6 +118,8 @@ OPERATIONS = {
     ),
     "vector_quantize": (quantize_vectors, nearest, lambda x: x),
     "rotation": (partial(quantize_vectors, rotation=True), nearest, rotated),
+    "quantize": (partial(ops.quantize, bits=3, group_size=2), on_levels, lambda x: x),
+    "ternary": (ops.ternary, three_levels, lambda x: x),
     "crop": (crop_at, sliced, blended),
 }
 
@@ -126,13 +140,15 @@ class TestContract:
                 rtol=tolerance,
                 atol=tolerance,
             )
-        assert derived_count() or name in ("round", "floor", "ceil", "vector_quantize")
+        assert derived_count() or soft(x) is x
 
     @pytest.mark.parametrize("shape", [(), (0, 4), (3, 0)])
     def test_empty_and_zero_dimensional(self, name, shape):
         x, operation = torch.ones(shape, requires_grad=True), OPERATIONS[name][0]
         if name == "topk_mask":
             operation = partial(ops.topk_mask, k=min(x.numel(), 1))
+        if name == "quantize":
+            operation = ops.quantize
         if name in ("vector_quantize", "rotation", "crop") and shape != (0, 4):
             with pytest.raises(GradSwapError, match="needs"):
                 ops.crop(IMAGES, x, 2) if name == "crop" else operation(x)
@@ -263,6 +279,12 @@ def test_codes_and_images_get_their_own_gradient():
         lambda: ops.fake_quantize(torch.ones(2), torch.ones(2, 1), qmin=0, qmax=1),
         lambda: ops.fake_quantize(torch.ones(2, 3), torch.ones(2), qmin=0, qmax=1),
         lambda: ops.crop(IMAGES, torch.ones(3, 2), 99),
+        lambda: ops.quantize(torch.ones(2), 1),
+        lambda: ops.quantize(torch.ones(6), group_size=4),
+        lambda: ops.quantize(torch.ones(2), rounding="up"),
+        lambda: ops.ternary(torch.arange(2)),
+        lambda: ops.sample_onehot(torch.ones(2), "reinforce"),
+        lambda: ops.sample_onehot(torch.full((2,), -math.inf)),
         lambda: surrogates.atan(-1),
         lambda: surrogates.clipped_identity(1, 1),
     ],
@@ -408,3 +430,59 @@ class TestLongRows:
         # A common shift moves every sorted value with it, and no rank.
         shift = uneven(y).double().sum() * (name == "sort")
         assert abs(gradient.double().sum() - shift) < 1e-4 * gradient.abs().sum()
+
+
+def test_stochastic_rounding_has_the_weights_as_its_mean():
+    w = torch.tensor([0.0, 0.1, -0.45, 1.0])
+    draws = ops.quantize(w.expand(20_000, 4), 3, rounding="stochastic")
+    assert_close(draws.mean(0), w, rtol=0, atol=0.005)
+    expect(draws.unique() * 3, [-2, -1, 0, 1, 3])
+    assert not ops.quantize(torch.zeros(3)).any() and not ops.ternary(torch.zeros(3)).any()
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.0, 2.0])
+def test_gumbel_draws_are_torchs(temperature, hot):
+    logits = torch.randn(5, 4, 3, requires_grad=True)
+    for seed in range(3):
+        torch.manual_seed(seed)
+        y = ops.sample_onehot(logits, "gumbel", dim=1, temperature=temperature)
+        torch.manual_seed(seed)
+        theirs = F.gumbel_softmax(logits, temperature, hard=True, dim=1)
+        same_bits(y, theirs.round())
+        assert_close(gradients(y, logits), gradients(theirs, logits))
+
+
+@pytest.mark.parametrize("temperature", [1.0, 1.7])
+def test_reinmax_is_the_packages(temperature, hot):
+    logits = torch.randn(2, 4, requires_grad=True)
+    for _ in range(3):
+        y = ops.sample_onehot(logits, temperature=temperature)
+        theirs, _ = reinmax.reinmax(logits, temperature)
+        for _ in range(10_000):  # it has no way to be given a draw
+            if theirs.equal(y):
+                break
+            theirs, _ = reinmax.reinmax(logits, temperature)
+        assert_close(gradients(y, logits), gradients(theirs, logits))
+
+
+def test_reinmax_is_unbiased_for_a_quadratic_loss():
+    logits, values = leaf([0.3, -1.0, 0.8, -math.inf]), torch.tensor([1.0, -2.0, 0.5, 9.0])
+    draws = ops.sample_onehot(logits.expand(200_000, 4))
+    assert_close(draws.mean(0), logits.softmax(0), rtol=0, atol=0.005)
+    found = torch.autograd.grad((draws @ values).square().mean(), logits)
+    expected = torch.autograd.grad(logits.softmax(0) @ values.square(), logits)
+    assert_close(found, expected, rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("estimator", ["reinmax", "gumbel", "straight_through"])
+def test_draws_compile_and_take_a_generator(estimator):
+    torch.compiler.reset()
+    logits, found = torch.randn(3, 4, requires_grad=True), []
+    compiled = torch.compile(ops.sample_onehot, fullgraph=True, backend="aot_eager")
+    own = partial(ops.sample_onehot, generator=torch.Generator().manual_seed(1))
+    for draw, seed in ((ops.sample_onehot, 1), (compiled, 1), (own, 2)):
+        torch.manual_seed(seed)
+        found.append((y := draw(logits, estimator), *gradients(y, logits)))
+    assert_close(found[1:], found[:1] * 2)
+    if estimator == "straight_through":
+        assert_close(found[0][1:], gradients(logits.softmax(-1), logits))

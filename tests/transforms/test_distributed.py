@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing import assert_close
 
-from gradswap import GradFrom, grad_from, ops
+from gradswap import GradFrom, apply, grad_from, ops
 
 
 class Block(nn.Module):
@@ -46,7 +46,10 @@ def worker(rank, file):
     for wrap in (nn.parallel.DistributedDataParallel, shard):
         torch.manual_seed(0)
         alone = nn.Sequential(Block(None), Block(None), Block(True))
-        together = wrap(copy.deepcopy(alone))
+        together = copy.deepcopy(alone)
+        for model in (alone, together):
+            apply(model, ops.quantize, to="[01].linear.weight")
+        together = wrap(together)
         optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in (alone, together)]
         for data in torch.randn(3, 2, 5, 4):
             alone(data.flatten(0, 1)).square().mean().backward()
