@@ -30,6 +30,7 @@ def draw(times, file):
 def main():
     import black_boxes
     import core
+    import models
     import numpy_gradients
     import operations
     import solvers
@@ -37,7 +38,7 @@ def main():
 
     sections = {
         each.__name__: each
-        for module in (core, operations, black_boxes, solvers, numpy_gradients)
+        for module in (core, operations, black_boxes, solvers, numpy_gradients, models)
         for each in module.SECTIONS
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -113,7 +113,7 @@ class Reach:
             self.visit(getattr(function, "__wrapped__", None), function.__name__, direct)
 
     def _note(self, path: str, table: Any, key: Any, owner: Any, direct: bool) -> None:
-        read = partial(table.get, key, UNBOUND)
+        read = partial(dict.get, table, key, UNBOUND)  # a subclass's `get` may be anything
         self._add(slot := Slot(path, table, key, read, read(), owner))
         self.visit(slot.value, path, direct)
 
@@ -162,8 +162,8 @@ class Reach:
 
     def _open_container(self, value: Any, path: str) -> None:
         if isinstance(value, dict):
-            named = [key for key in self._keys if key in value]
-            for key in sorted(named) or list(islice(value, _MAX_ITEMS)):
+            named = [key for key in self._keys if key in dict.keys(value)]
+            for key in sorted(named) or list(islice(dict.keys(value), _MAX_ITEMS)):
                 self._note(f"{path}[{key!r}]", value, key, None, False)
         elif isinstance(value, list | tuple):
             last = [-1] * any(code.counts_back for code in self.functions.values())

@@ -11,6 +11,10 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 LEARNS = {
     "quickstart": lambda cut, swapped: swapped >= max(93, cut + 5),
     "quantization": lambda afterwards, trained: trained >= max(90, afterwards + 5),
+    "find_the_cut": lambda cut, repaired: repaired >= max(90, cut + 10),
+    "guided_saliency": lambda plain, guided: guided > plain + 10,
+    "ternary_weights": lambda afterwards, trained: trained >= max(93, afterwards + 5),
+    "discrete_latents": lambda cut, swapped: swapped < cut / 2,
     "spiking": lambda cut, swapped: swapped >= max(93, cut + 5),
     "routing": lambda before, after: before < 30 and after > 90,
     "where_to_crop": lambda before, after: before > 5 and after < 1,
