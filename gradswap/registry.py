@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from gradswap._arguments import planner
-from gradswap._derive import cache
 from gradswap._eager import function
+from gradswap._tape import steps
 
 __all__ = ["Info", "clear", "info"]
 
@@ -25,4 +25,4 @@ def clear() -> None:
     """Forget the classes, the derived backwards and the counts. Existing graphs still work."""
     function.generated.cache_clear()
     planner.cached_plan.cache_clear()
-    cache.clear()
+    steps.roots.clear()

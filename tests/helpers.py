@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from gradswap._derive import cache as _derived
+from gradswap._tape.steps import roots
 
 
 def require_torchscript():
@@ -74,5 +74,16 @@ def operators_in(function):
     return [event.name for event in profile.events()]
 
 
+def derived_programs():
+    """All since `registry.clear()`."""
+    programs, pending = [], list(roots.values())
+    while pending:
+        step = pending.pop()
+        pending += getattr(step, "next", {}).values()
+        for table in step.derived.tables.values() if hasattr(step, "derived") else ():
+            programs += [each for alike in table.programs.values() for each in alike if each.graph]
+    return programs
+
+
 def derived_count():
-    return len(_derived._entries)
+    return len(derived_programs())

@@ -74,7 +74,9 @@ def convert(result: Any, arguments: Sequence[Any], name: str) -> tuple[list[Any]
         if not any([is_floating(leaf) for leaf in leaves]):
             leaves = [
                 _as_floating(
-                    torch.as_tensor(leaf, device=getattr(leaf, "device", device)), dtype, name
+                    leaf if isinstance(leaf, Tensor) else torch.tensor(leaf, device=device),
+                    dtype,
+                    name,
                 )
                 if isinstance(leaf, (Tensor, int))
                 else leaf
@@ -154,11 +156,11 @@ def line_up(result: Any, layout: Layout, shapes: Sequence[Any], title: str) -> S
                 )
             )
         elif each is not None and shapes[index] is not None:
-            _check_shape(each, shapes[index], layout, index, title)
+            check_shape(each, shapes[index], layout, index, title)
     return lined
 
 
-def _check_shape(tensor: Tensor, shape: Any, layout: Layout, index: int, title: str) -> None:
+def check_shape(tensor: Tensor, shape: Any, layout: Layout, index: int, title: str) -> None:
     if not same_shape(tensor.shape, shape):
         raise GradSwapError(
             f"{title}: `{layout.paths()[index]}` has shape {tuple(shape)}, but the rule gives shape "

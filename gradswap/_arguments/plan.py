@@ -79,11 +79,9 @@ class RulePlan(NamedTuple):
     tensors: tuple[int, ...] = ()  # tensors that it reads
     unserved: tuple[int, ...] = ()  # floating tensors that it reads and does not serve
     others: tuple[int, ...] = ()  # other leaves that it reads
-    defaults: tuple[int, ...] = ()  # which of the exact function's defaults it reads
     selection: Selection = Selection((), ())  # how its function is called
     in_order: bool = False  # the selection is just the leaves
-    mutable: str = ""  # an argument that it reads and that could change before backward
-    key: str = ""  # equal for parts that call their function in the same way
+    mutable: bool = False  # it reads an argument that could change before backward
 
 
 class Plan(NamedTuple):

@@ -165,11 +165,9 @@ class _Planner:
             tensors=tuple(leaf for leaf in leaves if self.kinds[leaf] < CONSTANT),
             unserved=tuple(sorted(set(self._floating(read)) - set(served))),
             others=tuple(leaf for leaf in leaves if self.kinds[leaf] >= CONSTANT),
-            defaults=tuple(each - count for each in selection.sources() if each >= count),
             selection=selection,
             in_order=not any(self.trees) and selection == (tuple(range(count)), ()),
-            mutable=self._first_mutable(read, selection),
-            key=f"{selection}{served}{self.signature}",
+            mutable=self._reads_mutable(read, selection),
         )
 
     def _served_values(
@@ -212,16 +210,17 @@ class _Planner:
             tensors = [each for each in tensors if not named or each.source in named][:1]
         return match_builtin(builtin, offered, tensors)
 
-    def _first_mutable(self, read: list[int], selection: Selection) -> str:
-        """Something among these values that could change before backward, or that asks for a write."""
+    def _reads_mutable(self, read: list[int], selection: Selection) -> bool:
+        """Whether something among these values could change before backward."""
         stable = (FLOATING, INTEGER, CONSTANT)
-        found = [self.paths[leaf] for leaf in self._leaves(read) if self.kinds[leaf] not in stable]
-        found += [self.names[source] for source in read if not is_builtin(self.trees[source])]
-        for each in self.arguments:
-            by_default = not each.given and each.name in self.spec.mutable_defaults
-            if each.source in selection.sources() and (by_default or each.name == "inplace"):
-                found.append(each.name)
-        return found[0] if found else ""
+        defaults = [
+            each for each in self.arguments if not each.given and each.source in selection.sources()
+        ]
+        return (
+            any(self.kinds[leaf] not in stable for leaf in self._leaves(read))
+            or not all(is_builtin(self.trees[source]) for source in read)
+            or any(each.name in self.spec.mutable_defaults for each in defaults)
+        )
 
     def _named(self, names: Sequence[str | int]) -> list[int]:
         """The given values that these names and positions stand for."""

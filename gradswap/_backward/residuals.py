@@ -79,7 +79,7 @@ class Residuals:
         self.capture = capture = layer.capture()
         self.snapshot = None
         has_objects = not is_immutable(tuple(self.others.values()))
-        if layer.function is not None and (capture.reason or has_objects):
+        if layer.function is not None and (has_objects or not capture.is_closed):
             self.snapshot = Snapshot(layer.function, named)
         elif has_objects:  # the rule's own code says what it reads of them
             self.snapshot = Snapshot(_methods_of(layer.rule), named)

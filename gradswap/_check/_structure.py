@@ -10,11 +10,11 @@ from torch import Tensor
 
 from gradswap._arguments.outputs import convert
 from gradswap._arguments.plan import RulePlan
+from gradswap._eager.deferred import why_recorded
 from gradswap._protocol.call import Call
 from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import Layer
 from gradswap._protocol.stand_ins import evaluate
-from gradswap._state.reach import Reach
 from gradswap._state.reads import ReadWatch
 
 from ._subject import Subject
@@ -72,15 +72,8 @@ def _route(call: FlatCall, layer: Layer, part: RulePlan) -> str:
         return "deferred: the rule runs in backward"
     if not layer.spec.reads_arguments:
         return "deferred: nothing is saved"
-    reason = layer.why_recorded(part.mutable)
-    arguments = [(call.plan.paths[leaf], call.leaves[leaf]) for leaf in part.others]
-    for slot in Reach(
-        layer.function, arguments
-    ).slots:  # name the attribute, and not just its owner
-        reason = reason.replace(f"`{slot.path.rpartition('.')[0]}`", f"`{slot.path}`")
-    if not reason:
-        return "deferred: the approximation is self-contained"
-    return "deferred: defer=True" if layer.traits.defer else f"recorded: {reason}"
+    reason = "defer=False" if layer.traits.defer is False else why_recorded(call, layer, part)
+    return f"recorded: {reason}" if reason else "deferred: only the inputs are saved"
 
 
 def _remark(call: FlatCall, layer: Layer, part: RulePlan) -> str:

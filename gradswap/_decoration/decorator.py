@@ -36,7 +36,7 @@ def grad_from(
     batching: Batching = None,
     executor: Executor | None = None,
     defer: bool | None = None,
-    fuse: bool = False,
+    fuse: bool | None = None,
 ) -> Decorator:
     """Keep a function's exact value, and take its gradient from `rule`.
 
@@ -57,9 +57,11 @@ def grad_from(
         batching: What is independent in the function: "elementwise", "rows", or a dict that
             says so of some arguments.
         executor: Runs the calls that an estimator or `vmap` makes.
-        defer: False runs the approximation at the call. True runs it in backward, on the
-            promise that the state it reads will not change.
-        fuse: Compile the derived backward of large inputs with Inductor.
+        defer: By default an approximation's torch calls wait for backward wherever they can. False
+            makes them at the call. True saves all the memory that it can, on the promise that the
+            inputs will not change.
+        fuse: Compile the derived backward of large inputs with Inductor: by default once it has done
+            about as much work as that costs, with True at once, and with False never.
     """
     decorations = (decoration_of(rule, wrt, defer, fuse),)
     options = options_of(numpy, batching, executor)

@@ -39,7 +39,7 @@ class GradFrom(nn.Module):
         batching: Batching = None,
         executor: Executor | None = None,
         defer: bool | None = None,
-        fuse: bool = False,
+        fuse: bool | None = None,
     ) -> None:
         super().__init__()
         decoration, options = (

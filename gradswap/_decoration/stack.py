@@ -63,7 +63,7 @@ def _check_exact(exact: Any) -> None:
         )
 
 
-def decoration_of(rule: Any, wrt: Wrt, defer: bool | None, fuse: bool) -> Decoration:
+def decoration_of(rule: Any, wrt: Wrt, defer: bool | None, fuse: bool | None) -> Decoration:
     if rule is ...:
         raise GradSwapError(f"grad_from needs a rule. {NO_RULE}")
     if inspect.isclass(rule) or getattr(rule, "makes_rule", False):

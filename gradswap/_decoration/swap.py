@@ -14,6 +14,7 @@ from gradswap._arguments.plan import PLAIN_TENSORS, Plan, describe
 from gradswap._arguments.planner import make_plan
 from gradswap._arguments.tree import entries
 from gradswap._backward.derivative import Unserved
+from gradswap._decoration import nested
 from gradswap._eager import route as eager
 from gradswap._errors import GradSwapError
 from gradswap._protocol.exact import Exact
@@ -23,6 +24,7 @@ from gradswap._protocol.rule import Rule
 from gradswap._rules.approximation import Approximation
 from gradswap._runtime import dynamo
 from gradswap._runtime.internals import dynamo_watches, intercepted
+from gradswap._tape.placeholders import Placeholder
 from gradswap._transforms import route as transforms
 from gradswap._transforms.bridge import refuse
 from gradswap._transforms.symbolic import as_one_node, proxy_among
@@ -36,7 +38,7 @@ class Decoration(NamedTuple):
     rule: Any
     wrt: tuple[str | int, ...] | None
     defer: bool | None
-    fuse: bool
+    fuse: bool | None
 
     def layer(self, exact: Exact) -> Layer:
         rule = self.rule
@@ -94,6 +96,8 @@ class Swap:
             return as_one_node(proxy, exact, self.layers, self.call, args, kwargs)
         else:
             call = self._bind(values, tuple(kwargs), key)
+            if Placeholder in map(type, call.leaves):
+                return nested.run(call, self.layers, values)
         if exact.numpy and transforms.on_meta(call):
             return transforms.run(call, self.layers)
         if (listener := _listener.get()) is not None:

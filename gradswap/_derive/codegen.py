@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
 from gradswap._derive.trace import WIDE, Meta
 from gradswap._runtime import internals
@@ -17,8 +17,11 @@ _BINDINGS = frozenset(
 )
 
 
-def to_python(graph: fx.Graph) -> Callable[..., Any]:
-    """The graph as a function that writes each pointwise result over a temporary that has just died."""
+def to_python(graph: fx.Graph) -> tuple[Callable[..., Any], str]:
+    """The graph as a function that writes each pointwise result over a temporary that has just died.
+
+    The text beside it is equal only for equal functions.
+    """
     space: dict[str, Any] = {}
     names = {node: f"v{index}" for index, node in enumerate(graph.nodes)}
     last_use = {source: node for node in graph.nodes for source in node.all_input_nodes}
@@ -47,8 +50,9 @@ def to_python(graph: fx.Graph) -> Callable[..., Any]:
             lines += [f"del {names[source]}" for source in dying]
         elif node.op == "output":
             lines.append(f"return {spell(node.args[0])}")
-    exec("\n    ".join(lines), space)
-    return space.pop("derived")
+    constants = [each.tolist() if isinstance(each, Tensor) else each for each in space.values()]
+    exec(source := "\n    ".join(lines), space)
+    return space.pop("derived"), f"{source}{constants}"
 
 
 def _lower(node: fx.Node, dying: list[fx.Node]) -> tuple[Any, Any, dict[str, Any]]:

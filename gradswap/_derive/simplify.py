@@ -70,10 +70,22 @@ def _push_factor(node: fx.Node) -> None:
             return
         if (other := _factor(user)) is not None:
             user.target, user.args = aten.mul.Tensor, (link, factor * other)
-            node.replace_all_uses_with(source)
-            node.graph.erase_node(node)
-            return
-        link = user
+        elif user.target in _MUL and user.args[0] is link and _is_scalar(user.args[1], node):
+            with node.graph.inserting_before(user):
+                product = node.graph.call_function(aten.mul.Tensor, (user.args[1], factor))
+            product.meta.update(user.args[1].meta, temporary=False)
+            user.args = (link, product)
+        else:
+            link = user
+            continue
+        node.replace_all_uses_with(source)
+        node.graph.erase_node(node)
+        return
+
+
+def _is_scalar(value: Any, beside: fx.Node) -> bool:
+    meta = value.meta["tensor"] if isinstance(value, fx.Node) else None
+    return meta is not None and not meta.shape and meta.dtype is beside.meta["tensor"].dtype
 
 
 def _is_row_major(node: fx.Node) -> bool:

@@ -21,6 +21,12 @@ MAX_CLASSES = 1024
 Node = tuple[Sequence[Tensor], Sequence[Tensor], Backward]
 
 
+class Copies(list[Tensor]):
+    """Saved tensors that no one else can write into."""
+
+    is_cheap = False  # all gradients take less time than finding out which are asked for
+
+
 def unchanged(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
     """The backward of one output to one input."""
     return upstream
@@ -36,11 +42,16 @@ def generated(name: str, signature: str, inputs: int, outputs: int) -> Callable[
         ctx.run, saved, results = given
         if saved:
             ctx.save_for_backward(*saved)
-            ctx.witnesses = witnesses = []
-            for tensor in saved:
-                witnesses.append(tensor.clone() if tensor.numel() <= SMALL else witness_of(tensor))
-            if saved_tensor_hooks(True):
-                ctx.run = _watching(ctx.run, saved, name)
+            if type(saved) is Copies:
+                ctx.is_cheap = saved.is_cheap
+            else:
+                ctx.witnesses = witnesses = []
+                for tensor in saved:
+                    witnesses.append(
+                        tensor.clone() if tensor.numel() <= SMALL else witness_of(tensor)
+                    )
+                if saved_tensor_hooks(True):
+                    ctx.run = _watching(ctx.run, saved, name)
         if outputs == 1:
             return results[0]
         ctx.set_materialize_grads(False)
@@ -57,16 +68,13 @@ def generated(name: str, signature: str, inputs: int, outputs: int) -> Callable[
             if "inplace" in str(error):
                 raise GradSwapError(changed) from error
             raise
-        wanted = (True,) if inputs == 1 else internals.requested(ctx)
+        wanted = everything if inputs == 1 or ctx.is_cheap else internals.requested(ctx)
         if True not in wanted:
             return (None,) * (1 + inputs)
-        if saved:
+        if witnesses := ctx.witnesses:
             # Whole copies serve in the tensors' place, unless the pass needs their graph.
             replaces = not (is_grad_enabled() or functorch_active())
-            witnesses, ctx.witnesses = (
-                ctx.witnesses,
-                ctx.witnesses.copy() if keeps_graph() else None,
-            )
+            ctx.witnesses = witnesses.copy() if keeps_graph() else None
             for at, tensor in enumerate(saved):
                 if not replaces or tensor.numel() > SMALL:
                     if not agrees(tensor, witnesses[at], changed):
@@ -75,9 +83,10 @@ def generated(name: str, signature: str, inputs: int, outputs: int) -> Callable[
             saved = witnesses
         return None, *run(saved, upstream, wanted)
 
-    changed = _changed_in_place(name)
+    changed, everything = _changed_in_place(name), (True,) * inputs
     members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    return internals.lean_apply(type(re.sub(r"\W", "", name), (torch.autograd.Function,), members))
+    function = type(re.sub(r"\W", "", name), (torch.autograd.Function,), members)
+    return internals.lean_apply(function, is_cheap=False, witnesses=None)
 
 
 def merge(nodes: Sequence[Node]) -> Node:
@@ -97,7 +106,8 @@ def merge(nodes: Sequence[Node]) -> Node:
                 gradients[asked] = part(saved[kept], upstream, wanted[asked])
         return gradients
 
-    return inputs, saved, backward
+    is_private = all(type(each) is Copies or not each for _, each, _ in nodes)
+    return inputs, Copies(saved) if is_private else saved, backward
 
 
 def _watching(inner: Backward, saved: Sequence[Tensor], name: str) -> Backward:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
-from gradswap._arguments.outputs import SINGLE, StandIns
+from gradswap._arguments.outputs import SINGLE, StandIns, zero_stand_ins
 from gradswap._arguments.plan import PLAIN_TENSORS, RulePlan
 from gradswap._eager.function import Node, unchanged
 from gradswap._errors import GradSwapError
@@ -15,29 +16,40 @@ from gradswap._protocol.layer import Layer
 from gradswap._protocol.stand_ins import isolated, lined_up
 from gradswap._runtime.internals import saved_tensor_hooks, versions
 from gradswap._runtime.witness import SMALL
-from gradswap._state.reads import leaves_of_graph
+from gradswap._state.reads import leaves_of_graph, unreached_among
 
 
 def record(call: FlatCall, layer: Layer, part: RulePlan) -> Node | StandIns | None:
-    leaves, output = call.leaves, call.outputs[0]
+    leaves = call.leaves
     if not layer.spec.reads_arguments:  # it depends on nothing but the tensors that it serves
         for leaf in part.served:
             if leaves[leaf].requires_grad:
                 break
         else:
             return None
-        result = layer.rule.stand_in(BaseCall(call, part, layer.function))
-    else:
-        copies = layer.writes or bool(saved_tensor_hooks(True))
-        copied = [at for at in part.tensors if copies or _may_change(leaves[at], output, layer)]
-        seen = isolated(call, part, copied)
-        before = versions(seen.leaves, part.tensors)
-        result = layer.rule.stand_in(BaseCall(seen, part, layer.function))
-        if not copies and before != versions(seen.leaves, part.tensors):
-            raise GradSwapError(
-                f"{part.title}: the approximation wrote into an argument. Let it work out of "
-                "place, or on a clone."
-            )
+        return attached(
+            call, layer, part, layer.rule.stand_in(BaseCall(call, part, layer.function))
+        )
+    copies = layer.writes or bool(saved_tensor_hooks(True))
+    copied = [at for at in part.tensors if copies or may_change(leaves[at], call, layer)]
+    seen, before = isolated(call, part, copied), versions(leaves, part.tensors)
+    result = layer.rule.stand_in(BaseCall(seen, part, layer.function))
+    if before != versions(leaves, part.tensors):
+        raise wrote_into_argument(part)
+    return attached(call, layer, part, result)
+
+
+def wrote_into_argument(part: RulePlan) -> GradSwapError:
+    return GradSwapError(
+        f"{part.title}: the approximation wrote into an argument. Let it work out of place, or on a clone."
+    )
+
+
+def attached(call: FlatCall, layer: Layer, part: RulePlan, result: Any) -> Node | StandIns:
+    """The source of gradients that a stand-in's result is."""
+    output = call.outputs[0]
+    if len(part.served) > 1 and layer.spec.reads_arguments:
+        return _with_zeros(lined_up(call, layer, part, result), call, part)
     if (
         call.layout is SINGLE
         and type(result) in PLAIN_TENSORS
@@ -47,20 +59,30 @@ def record(call: FlatCall, layer: Layer, part: RulePlan) -> Node | StandIns | No
         and result.is_same_size(output)
     ):
         return (result,), (), unchanged
-    stand_ins = lined_up(call, layer, part, result)
-    if len(stand_ins) > 1 and layer.serves_every_output is not False:
-        layer.serves_every_output = all(each is not None for each in stand_ins)
-    return stand_ins
+    return lined_up(call, layer, part, result)
 
 
-def _may_change(tensor: Tensor, output: Tensor, layer: Layer) -> bool:
-    """Whether to record on a copy, which survives `v -= spike(v)` and writes that autograd misses."""
-    if tensor.numel() <= SMALL:
+def _with_zeros(stand_ins: StandIns, call: FlatCall, part: RulePlan) -> StandIns:
+    """An argument that the stand-in ignores gets zeros, as it does when that is deferred."""
+    live = [each for each in stand_ins if each is not None and each.requires_grad]
+    served = [call.leaves[leaf] for leaf in part.served if call.leaves[leaf].requires_grad]
+    ignored = unreached_among(live, served)
+    zeros = zero_stand_ins(call.outputs, ignored, []) if ignored else [None] * len(stand_ins)
+    return [
+        each if each is None or zero is None else each + zero
+        for each, zero in zip(stand_ins, zeros, strict=True)
+    ]
+
+
+def may_change(tensor: Tensor, call: FlatCall, layer: Layer) -> bool:
+    """Whether to work on a copy, which survives `v -= spike(v)` and writes that autograd misses."""
+    if (size := tensor.numel()) <= SMALL:
         return True
-    if tensor.grad_fn is None and tensor.requires_grad:  # a large parameter, as torch treats it
-        return False
+    defer = layer.traits.defer
+    if defer or type(tensor) is Parameter or (tensor.requires_grad and tensor.grad_fn is None):
+        return False  # a large parameter is left to torch's check
     # A copy no larger than the output costs less than the detach trick's arithmetic.
-    return layer.traits.defer is False or tensor.numel() <= output.numel()
+    return defer is False or size <= call.outputs[0].numel()
 
 
 def unreached(call: FlatCall, sources: Sequence[Any]) -> list[Tensor]:

@@ -13,8 +13,8 @@ from gradswap._arguments.plan import RulePlan
 from gradswap._backward.derivative import Wiring
 from gradswap._backward.parameters import complaint_for, insisting
 from gradswap._backward.residuals import Residuals, observe, saved_tensors, variables_of
-from gradswap._eager.deferred import defer, defer_on_promise
-from gradswap._eager.function import Node, generated, merge, unchanged
+from gradswap._eager.deferred import defer
+from gradswap._eager.function import Copies, Node, generated, merge, unchanged
 from gradswap._eager.recorded import record, unreached
 from gradswap._errors import GradSwapError
 from gradswap._protocol.flat_call import FlatCall, Gradients
@@ -27,9 +27,10 @@ from gradswap._runtime.internals import any_autocast, is_private, set_grad_enabl
 Source = Node | StandIns | None
 
 
-def run(call: FlatCall, layers: Sequence[Layer], values: Sequence[Any]) -> Any:
+def run(call: FlatCall, layers: Sequence[Layer], values: Sequence[Any], done: bool = False) -> Any:
+    """With `done`, the exact function has run, and its result is the one of `call.results`."""
     exact, plan, enabled = call.exact, call.plan, is_grad_enabled()
-    result = _call_exact(call, values) if enabled else exact.call(plan, call.leaves, values)
+    result = call.results.pop() if done else call_exact(call, values, enabled)
     parts, native = plan.parts, None
     # Detaching drops our own reference to a result, so that `is_private` sees only others'.
     if type(result) is Tensor and plan.native is None and result.is_floating_point():
@@ -63,9 +64,11 @@ def run(call: FlatCall, layers: Sequence[Layer], values: Sequence[Any]) -> Any:
     return outputs[0] if call.layout is SINGLE else rebuild(call.layout, call.results, outputs)
 
 
-def _call_exact(call: FlatCall, values: Sequence[Any]) -> Any:
+def call_exact(call: FlatCall, values: Sequence[Any], enabled: bool) -> Any:
     """The exact result, with no graph unless the function keeps its own gradient."""
     plan, leaves = call.plan, call.leaves
+    if not enabled:
+        return call.exact.call(plan, leaves, values)
     try:
         before = plan.watched and versions(leaves, plan.watched)
     except RuntimeError:  # inference tensors can be neither watched nor saved
@@ -99,15 +102,9 @@ def _source(call: FlatCall, layer: Layer, part: RulePlan) -> Source:
     """None if nothing needs this rule's gradient."""
     if not layer.has_stand_in:
         return _in_backward(call, layer, part)
-    promised = layer.traits.defer
-    # An output whose stand-in is None needs no gradient, so several wait only once a run has shown none.
-    if promised is not False and (len(call.outputs) == 1 or layer.serves_every_output):
-        capture = layer.capture()
-        if not capture.reason and not part.mutable:
-            return defer(call, layer, part, capture)
-        if promised and (node := defer_on_promise(call, layer, part)):
-            return node
-    return record(call, layer, part)
+    if layer.traits.defer is False or not layer.spec.reads_arguments:
+        return record(call, layer, part)
+    return defer(call, layer, part)
 
 
 def _in_backward(call: FlatCall, layer: Layer, part: RulePlan) -> Node | None:
@@ -145,7 +142,11 @@ def _tie(call: FlatCall, node: Node, outputs: list[Tensor]) -> list[Tensor]:
     tied = apply((backward, saved, outputs), *inputs)
     tied = tied if len(outputs) > 1 else [tied]
     # The caller may change its result in place, so it gets a copy of one that is saved.
-    return [each.clone() for each in tied] if saved and call.plan.saves_outputs else tied
+    return (
+        [each.clone() for each in tied]
+        if call.plan.saves_outputs and saved and type(saved) is not Copies
+        else tied
+    )
 
 
 def _tie_each(call: FlatCall, sources: list[Source]) -> list[Tensor]:

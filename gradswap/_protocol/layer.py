@@ -58,8 +58,7 @@ class Layer:
             reads_all=self.function is None or traits.reruns or self.has_jvp,
         )
         self._capture = Capture(self.function)
-        self.deferred: Any = None  # the eager route's last deferred backward, which it may reuse
-        self.serves_every_output: bool | None = None  # as recorded calls have shown so far
+        self.deferral: Any = None  # what the eager route has learned about the stand-in
         self.written: set[str] = set()  # paths of state that the rule's runs change themselves
 
     def capture(self) -> Capture:
@@ -68,14 +67,9 @@ class Layer:
             self._capture = self._capture.updated()
         return self._capture
 
-    def why_recorded(self, mutable: str) -> str:
-        """Why the stand-in must run at the call; empty if it is self-contained."""
-        if self.traits.defer is False:
-            return "defer=False"
-        if mutable:
-            return f"the approximation reads `{mutable}`"
-        reason = self.capture().reason
-        return reason and f"the approximation {reason}"
+    def is_closed(self, mutable: bool) -> bool:
+        """Whether the rule's function reads no tensor but its arguments, of which some may be `mutable`."""
+        return not mutable and self.function is not None and self.capture().is_closed
 
 
 def with_self(function: Callable[..., Any], exact: Exact) -> Callable[..., Any]:

@@ -49,8 +49,8 @@ class Rule:
         differentiable: bool = False  # `vjp` is torch code that autograd and vmap may look into
         batches: bool = False  # it honours `call.batching`, so vmap may merge its calls
         native: bool = False  # the gradient is the exact function's own, and no method runs
-        defer: bool | None = False  # None: `stand_in` may wait if `function` is self-contained
-        fuse: bool = False
+        defer: bool | None = False  # None: the torch calls of `stand_in` may wait for backward
+        fuse: bool | None = None
 
         # For `check`.
         derivative: bool = False  # it claims the true derivative, which differences can test

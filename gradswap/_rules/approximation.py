@@ -13,7 +13,7 @@ from gradswap._rules.written import extras_in
 
 
 class Approximation(Rule):
-    def __init__(self, function: Callable[..., Any], defer: bool | None, fuse: bool) -> None:
+    def __init__(self, function: Callable[..., Any], defer: bool | None, fuse: bool | None) -> None:
         self.function, self.defer, self.fuse = function, defer, fuse
         self.asks_for_output = bool(extras_in(function, "output"))
 

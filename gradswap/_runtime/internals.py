@@ -2,7 +2,8 @@
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import torch
@@ -25,6 +26,7 @@ count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 count_function_modes: Callable[[], int] = _C._len_torch_function_stack
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
 jit_tracing: Callable[[], object] = _C._get_tracing_state
+without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 without_dispatch_modes = _python_dispatch._disable_current_modes
 
 _frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
@@ -32,6 +34,9 @@ saved_tensor_hooks: Callable[[bool], object] = _C._autograd._top_saved_tensors_d
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 is_wrapped: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
 is_zero_tensor: Callable[[Tensor], bool] = _C.TensorBase._is_zerotensor
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+version_getter = _C.TensorBase._version.__get__
+_forward_grad_enabled = _C._is_fwd_grad_enabled
 _owners = _C.TensorBase._use_count
 _storage_users = _C._storage_Use_Count
 
@@ -122,7 +127,7 @@ def autograd_is_on() -> bool:
 
 def in_function_forward() -> bool:
     """Whether the forward of an `autograd.Function` is running."""
-    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def checkpoint_frame() -> Any:
@@ -155,6 +160,45 @@ def intercepted() -> object:
         or jit_tracing()
         or (count_dispatch_modes() and (faking() or recording_graph()))
     )
+
+
+def bypasses_python() -> object:
+    """Whether a transform, Dynamo or a Function's forward has a say in a torch call made now."""
+    return (
+        functorch_active()
+        or forward_ad._current_level >= 0
+        or _frame_callback()
+        or not _forward_grad_enabled()
+    )
+
+
+def hollow_tensor(kind: Any) -> Any:
+    """One of a subclass, whose `__torch_dispatch__` hears of any use of its sizes or data.
+
+    Nothing computes in its dtype, so code that reads that one fails. It requires a gradient, or
+    torch would read its sizes to see whether it is a number.
+    """
+    return Tensor._make_wrapper_subclass(
+        kind,
+        (),
+        dtype=torch.float4_e2m1fn_x2,
+        device="meta",
+        requires_grad=True,
+        dispatch_sizes_strides_policy="sizes",
+    )
+
+
+def copy_on_write(tensor: Tensor) -> Tensor:
+    """A clone that shares the memory until either is written, where that is safe; else a plain one.
+
+    NumPy's views, which make a storage fixed, and CUDA's streams would not follow it to new memory.
+    """
+    if tensor.is_cpu and tensor.layout is strided:
+        storage = tensor.untyped_storage()
+        if storage.resizable() and storage.nbytes() <= tensor.nbytes:
+            with suppress(RuntimeError):  # pinned or shared memory
+                return tensor._lazy_clone()  # type: ignore[attr-defined]
+    return tensor.clone()
 
 
 def backward_is_watched() -> bool:
@@ -297,9 +341,13 @@ def requested(ctx: Any) -> tuple[bool, ...]:
     return tuple([node is not None and is_requested(node) for node, _ in ctx.next_functions])
 
 
-def lean_apply(function: Any) -> Callable[..., Any]:
-    """A Function's `apply`, with torch's Python layers cut from both directions."""
-    function._backward_cls.apply = function.backward
+def lean_apply(function: Any, **defaults: Any) -> Callable[..., Any]:
+    """A Function's `apply`, with torch's Python layers cut from both directions.
+
+    Its `ctx` has the defaults as attributes.
+    """
+    for name, value in {"apply": function.backward, **defaults}.items():
+        setattr(function._backward_cls, name, value)
     return super(torch.autograd.Function, function).apply
 
 

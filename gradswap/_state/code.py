@@ -8,11 +8,12 @@ from functools import lru_cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from gradswap._state.pure_names import MAYBE_IN_PLACE
-
 UNBOUND = object()
 
-_serials = itertools.count()
+# These write into their input when a trailing positional argument is True.
+_MAYBE_IN_PLACE = frozenset(
+    "celu elu hardsigmoid hardswish hardtanh leaky_relu mish relu relu6 selu silu threshold".split()
+)
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _LOGGING = ("append", "extend", "add_")
 _ITEM_STORES = ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR")
@@ -28,7 +29,6 @@ class Code:
         def operands(*operations: str) -> list[Any]:
             return [each.argval for each in instructions if each.opname in operations]
 
-        self.serial = next(_serials)
         self.globals = tuple(dict.fromkeys(operands("LOAD_GLOBAL", "LOAD_NAME")))
         self.attributes = tuple(dict.fromkeys(operands(*_ATTRIBUTE_LOADS)))
         # Python 3.12 merged LOAD_METHOD into LOAD_ATTR, and marks it in the text.
@@ -57,7 +57,7 @@ class Code:
             or "inplace" in (*code.co_varnames, *code.co_freevars, *self.globals)
             or (
                 any(each is True for each in constants)
-                and not MAYBE_IN_PLACE.isdisjoint(
+                and not _MAYBE_IN_PLACE.isdisjoint(
                     [*self.attributes, *self.globals, *code.co_freevars]
                 )
             )

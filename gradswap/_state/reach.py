@@ -221,9 +221,12 @@ def is_foundation(value: Any) -> bool:
         return not is_users(vars(value), False)
     if isinstance(value, type) and issubclass(value, BaseException):
         return True
-    return isinstance(value, type | type(len) | np.ufunc) and (
-        str(getattr(value, "__module__", "numpy")).partition(".")[0] in _FOUNDATIONS
-    )
+    is_builtin = isinstance(value, type | type(len) | np.ufunc)
+    return is_builtin and is_foundations(getattr(value, "__module__", "numpy"))
+
+
+def is_foundations(module: str | None) -> bool:
+    return str(module).partition(".")[0] in _FOUNDATIONS
 
 
 def is_users(space: dict[str, Any], direct: bool) -> bool:
@@ -233,7 +236,7 @@ def is_users(space: dict[str, Any], direct: bool) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_readable_file(module: str, file: str, direct: bool) -> bool:
-    if module.partition(".")[0] in _FOUNDATIONS or module.startswith("gradswap._"):
+    if is_foundations(module) or module.startswith("gradswap._"):
         return False
     return direct or not ("site-packages" in file or "dist-packages" in file)
 

@@ -93,3 +93,15 @@ def leaves_of_graph(nodes: list[Any], boundary: set[Any]) -> dict[int, Tensor]:
             else:
                 nodes += [following for following, _ in node.next_functions]
     return found
+
+
+def unreached_among(roots: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+    """The inputs to which autograd finds no way from the roots, short of passing another input."""
+    nodes = [root.grad_fn or root for root in roots]
+    ends, seen = {each.grad_fn or each for each in inputs}, set[Any]()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            seen.add(getattr(node, "variable", node))
+            if node not in ends:
+                nodes += [each for each, _ in getattr(node, "next_functions", ())]
+    return [each for each in inputs if (each.grad_fn or each) not in seen]

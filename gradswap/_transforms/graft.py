@@ -21,7 +21,7 @@ def graft(output: Tensor, stand_ins: StandIns) -> Tensor:
         return output if internals.exporting() else output.clone()
     total = sum(live[1:], live[0])
     if not is_dynamo_compiling() and internals.forward_mode() and internals.recording_graph():
-        return _Graft.apply(output, total.clone())  # `linearize` would fold the write below away
+        return Graft.apply(output, total.clone())  # `linearize` would fold the write below away
     if not is_dynamo_compiling() and internals.erases_detach():
         return _Untrainable.apply(output, total)
     if internals.functionalizing():  # which allows neither a Function nor that write
@@ -33,7 +33,7 @@ def graft(output: Tensor, stand_ins: StandIns) -> Tensor:
     return grafted
 
 
-class _Graft(torch.autograd.Function):
+class Graft(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
@@ -53,7 +53,7 @@ class _Graft(torch.autograd.Function):
         return tangent
 
 
-class _Untrainable(_Graft):
+class _Untrainable(Graft):
     """For a graph that could not keep the gradient: its own backward raises, in `heaviside`."""
 
     @staticmethod

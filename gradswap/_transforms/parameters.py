@@ -50,7 +50,7 @@ def _refuse_lost_tangent(call: FlatCall, layers: Sequence[Layer]) -> None:
     ):
         ruled = [(layers[part.rule], part) for part in call.plan.parts]
         if not any(
-            each.has_stand_in and each.spec.reads_arguments and each.why_recorded(part.mutable)
+            each.has_stand_in and each.spec.reads_arguments and not each.is_closed(part.mutable)
             for each, part in ruled
         ):
             raise no_gradient(call.exact.name, "a tensor that has a tangent")

@@ -151,7 +151,7 @@ def _call_opaque(call: FlatCall, kept: FlatCall, layers: Sequence[Layer], wanted
         gives_shapes = (
             layer.has_stand_in and layer.spec.has_function and not layer.spec.reads_output
         )
-        if gives_shapes and (wanted or _is_self_contained(id(layer), part.mutable)):
+        if gives_shapes and (wanted or _is_closed(id(layer), part.mutable)):
             first = stand_ins.evaluate(kept, layer, part)
     bridge.evaluate(call, first if is_floating(first) else None)
     return first
@@ -185,8 +185,8 @@ def _needs_shapes(call: FlatCall) -> bool:
 
 
 @internals.trace_time
-def _is_self_contained(layer: int, mutable: str) -> bool:
-    return not internals.by_id(layer).why_recorded(mutable)
+def _is_closed(layer: int, mutable: bool) -> bool:
+    return internals.by_id(layer).is_closed(mutable)
 
 
 def _may_need(call: FlatCall, layer: Layer, part: RulePlan) -> bool:
@@ -194,7 +194,7 @@ def _may_need(call: FlatCall, layer: Layer, part: RulePlan) -> bool:
     if any([is_live(call.leaves[leaf]) for leaf in part.served]):
         return True
     return layer.spec.reads_arguments and (
-        is_dynamo_compiling() or not _is_self_contained(id(layer), part.mutable)
+        is_dynamo_compiling() or not _is_closed(id(layer), part.mutable)
     )
 
 

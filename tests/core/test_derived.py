@@ -14,6 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gradswap import grad_from, registry
 from gradswap._derive import cache as _derived
+from gradswap._derive import fuse as _fuse
 
 
 def arctangent(x):
@@ -67,7 +68,7 @@ def test_grid_sample_never_runs_forward(hot):
 def test_only_inputs_are_saved():
     x = torch.randn(9, requires_grad=True)
     _, saved = saved_by(grad_from(lambda x: x.sin().exp().tanh().sqrt().softmax(0))(step), x)
-    assert [each.data_ptr() for each in saved] == [x.data_ptr()]
+    assert [each.tolist() for each in saved] == [x.tolist()]
 
 
 @pytest.mark.parametrize("values", [(2, 2.0, 3.0, True), (0.0, -0.0)])
@@ -115,17 +116,91 @@ def test_hot_function_still_serves_higher_orders_and_modes(hot):
     )
 
 
-def test_drifting_constants_and_shapes_do_not_thrash(monkeypatch):
+@pytest.fixture
+def traces(monkeypatch):
     registry.clear()
-    traces, trace = [], _derived.trace
-    monkeypatch.setattr(_derived, "trace", lambda *args: traces.append(1) or trace(*args))
-    f = grad_from(lambda x, k: torch.sigmoid(k * x))(lambda x, k: x)
-    for k in range(20):
-        warm(f, torch.ones(8, requires_grad=True), 1 + k / 7, times=130)
-    assert len(traces) == 3
-    for size in range(1, 4500):
-        warm(f, torch.ones(size, requires_grad=True), 1.0, times=1)
-    assert len(traces) == 3 and len(_derived._usage) <= 4096 and derived_count() == 3
+    made, trace = [], _derived.trace
+    monkeypatch.setattr(_derived, "trace", lambda *args: made.append(1) or trace(*args))
+    return made
+
+
+@pytest.mark.parametrize(
+    "soft",
+    [
+        lambda x, k: torch.sigmoid(k * x),
+        lambda x, k: torch.atan(x * (k * math.pi)) / math.pi,
+        lambda x, k: x.clamp(-k, 1.0) ** 2,
+        lambda x, k: (x / k).softmax(-1),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_constant_on_a_schedule_is_an_input_of_one_program(traces, soft, dtype):
+    f, x = grad_from(soft)(lambda x, k: x), torch.randn(8, dtype=dtype, requires_grad=True)
+    for turn in range(200):
+        k = 0.3 + turn / 70
+        assert_close(warm(f, x, k, times=1), gradients(soft(x, k), x))
+    assert len(traces) == derived_count() == 1
+
+
+def test_a_setting_that_takes_no_tensor_has_a_program_for_each_value(hot):
+    f, x = grad_from(lambda x, k: F.softplus(x, k))(lambda x, k: x), leaf([0.3, -1.0])
+    for k in (2.0, 3.0, 2.0, 5.0):
+        assert_close(warm(f, x, k), gradients(F.softplus(x, k), x))
+    assert "aten::softplus" not in backward_operators(lambda x: f(x, 5.0), x)
+
+
+@pytest.mark.parametrize(
+    "soft",
+    [lambda x, w: arctangent(x * w), lambda x, w: (x + w).softmax(-1), lambda x, w: x * w.sum()],
+)
+def test_one_program_serves_every_batch_size(traces, soft):
+    f, w = grad_from(soft)(lambda x, w: x), torch.randn(4, requires_grad=True)
+    for size in range(5, 400):
+        x = torch.randn(size, 4, requires_grad=True)
+        assert_close(warm(f, x, w, times=1), gradients(soft(x, w), x, w))
+    assert len(traces) == 2 and derived_count() == 1
+
+
+@pytest.mark.parametrize(
+    "soft",
+    [
+        lambda x: x / x.std(),
+        lambda x: x - x.mean(),
+        lambda x: x / x[:7].amax(0),
+        lambda x: x / len(x),
+    ],
+)
+def test_a_program_that_depends_on_a_size_serves_no_other(hot, soft):
+    f = grad_from(soft)(step)
+    for shape in [
+        (4, 6),
+        (3, 8),
+        (5, 7),
+        (2, 12),
+        (3, 12),
+        (9, 12),
+        (4, 2),
+        (5, 2),
+        (9, 2),
+        (1, 2),
+    ]:
+        x = torch.randn(shape, requires_grad=True)
+        assert_close(warm(f, x), gradients(soft(x), x))
+
+
+@pytest.mark.filterwarnings("ignore:::torch")
+@pytest.mark.parametrize(("fuse", "compiler"), [(None, True), (None, False), (False, True)])
+def test_it_fuses_by_itself_after_a_fixed_amount_of_work(monkeypatch, fuse, compiler):
+    registry.clear()
+    monkeypatch.setattr(_fuse, "FUSE_WORK", 2**17 * 20)
+    if not compiler:
+        monkeypatch.setattr(_fuse.internals, "inductor_compile", None)
+    f = grad_from(lambda x, k: arctangent(k * x), fuse=fuse)(lambda x, k: x)
+    x, fused = torch.randn(2**17, requires_grad=True), []
+    for k in range(2, 30):
+        assert_close(warm(f, x, k / 9, times=1), gradients(arctangent(k / 9 * x), x))
+        fused.append("aten::mul" not in backward_operators(lambda x: f(x, k / 9), x))
+    assert not any(fused[:7]) and fused[-1] == (fuse is None and compiler)
 
 
 @pytest.mark.parametrize(
@@ -148,7 +223,7 @@ for fuse in (False, True):
     f = gradswap.grad_from(lambda x: (2 * x).atan(), fuse=fuse)(torch.sign)
     for _ in range(5):
         f(x).sum().backward()
-    print(len(gradswap._derive.cache._traces), "torch._dynamo" in sys.modules)
+    print("torch._dynamo" in sys.modules)
 """
     done = subprocess.run(
         [sys.executable, "-c", program],
@@ -157,6 +232,5 @@ for fuse in (False, True):
         text=True,
     )
     assert (
-        done.stdout == "2 False\n"
-        and "GradSwapError: fuse=True needs a C++ compiler" in done.stderr
+        done.stdout == "False\n" and "GradSwapError: fuse=True needs a C++ compiler" in done.stderr
     )

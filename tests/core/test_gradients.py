@@ -253,22 +253,24 @@ class TestStateAtTheCall:
 
 class TestChangesInPlace:
     @pytest.mark.parametrize("offload", [False, True])
-    def test_saved_input_raises(self, offload):
-        spike, v = grad_from(torch.atan)(step), leaf([1.0]) * 2
+    def test_a_large_parameter_raises(self, offload):
+        spike, w = grad_from(torch.atan)(step), nn.Parameter(torch.ones(5000))
         with torch.autograd.graph.save_on_cpu() if offload else torch.enable_grad():
-            v -= spike(v)
+            y = spike(w)
+        w.detach().add_(1)
         with pytest.raises(GradSwapError, match="defer=False"):
-            v.backward()
+            y.sum().backward()
 
     @pytest.mark.parametrize(
         "spike",
         [
+            grad_from(torch.atan)(step),
             grad_from(torch.atan, defer=False)(step),
             grad_from(lambda v: (v * 1).atan() + 0 * WEIGHT)(step),
             grad_from(lambda v: v.atan() + 0 * WEIGHT)(step),
         ],
     )
-    def test_recording_cures_it(self, spike):
+    def test_an_activation_may_change(self, spike):
         x = leaf([1.0])
         v = x * 2
         v -= spike(v)
@@ -418,7 +420,7 @@ class TestPromise:
         f, x = GradFrom(torch.sign, soft, defer=True), torch.randn(50, 3, requires_grad=True)
         y, saved = saved_by(f, x)
         inputs = x, *soft.parameters()
-        assert [t.data_ptr() for t in saved] == [t.data_ptr() for t in inputs]
+        assert [t.tolist() for t in saved] == [t.tolist() for t in inputs]
         assert_close(gradients(y, *inputs), gradients(soft(x), *inputs))
 
     def test_functional_call(self):
@@ -429,6 +431,8 @@ class TestPromise:
     @pytest.mark.parametrize(
         "approximation", [lambda x: x * WEIGHT, lambda x, box={"w": WEIGHT}: x * box["w"]]
     )
-    def test_any_other_tensor_raises(self, approximation):
-        with pytest.raises(GradSwapError, match="leave out defer=True"):
-            grad_from(approximation, defer=True)(step)(leaf(1.0)).backward()
+    def test_any_other_tensor_is_trained(self, approximation):
+        assert (
+            torch.autograd.grad(grad_from(approximation, defer=True)(step)(leaf(3.0)), WEIGHT)[0]
+            == 3
+        )

@@ -56,15 +56,16 @@ def test_another_shape_raises(rule):
         warmed(rule, lambda x: x.expand(3, 2))(leaf([0.4, 1.6])).sum().backward()
 
 
-def test_changes_in_place_raise():
+def test_changes_in_place():
     with pytest.raises(GradSwapError, match="wrote into an argument"):
         warmed(torch.sin, torch.round_)(leaf([0.4, 1.6]) * 1)
     spike = warmed(torch.sin, torch.round)
     for surroundings in (torch.enable_grad(), torch.autograd.graph.save_on_cpu()):
-        with surroundings, pytest.raises(GradSwapError, match="defer=False"):
-            v = leaf([0.4, 1.6]) * 1
+        with surroundings:
+            v = (x := leaf([0.4, 1.6])) * 1
             v -= spike(v)
             v.sum().backward()
+        torch.testing.assert_close(x.grad, 1 - x.cos())
 
 
 def test_constants_keywords_and_frozen_inputs(hot):

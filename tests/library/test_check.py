@@ -155,7 +155,7 @@ def test_captured_parameters_and_routes():
     report = check(Layer(), torch.randn(30) * 3)
     assert [name for name, each in report.findings.items() if not each.ok] == ["self.shift"]
     assert "read only by the exact function" in str(report.findings["self.shift"])
-    assert "recorded: the approximation reads `self.scale`" in str(report)
+    assert "deferred: only the inputs are saved" in str(report)
     assert "gets the sum" in str(
         check(Layer().twice, torch.randn(9), torch.randn(9)).findings["self.scale"]
     )

@@ -140,7 +140,7 @@ class TestContract:
                 rtol=tolerance,
                 atol=tolerance,
             )
-        assert derived_count() or soft(x) is x
+        assert derived_count() or soft(wide) is wide
 
     @pytest.mark.parametrize("shape", [(), (0, 4), (3, 0)])
     def test_empty_and_zero_dimensional(self, name, shape):

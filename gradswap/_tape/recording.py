@@ -1,0 +1,256 @@
+"""One run of an approximation on placeholders.
+
+Whatever touches no placeholder runs at once, as usual, and a tensor that meets one becomes a further
+input. At the first doubt the placeholders turn into real tensors, and the run goes on under autograd.
+"""
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, is_grad_enabled
+
+from gradswap._arguments.tree import is_immutable
+from gradswap._errors import GradSwapError
+from gradswap._runtime import internals
+from gradswap._runtime.context import Context, is_unusual
+from gradswap._runtime.internals import bypasses_python, saved_tensor_hooks, version_of
+from gradswap._tape.placeholders import Placeholder, Unseen, references
+from gradswap._tape.steps import Player, Spelled, Step, Verdict
+from gradswap._tape.trial import Trial, is_ordinary
+
+_MAX_DEPTH, _MAX_CASES = 2000, 256
+_QUERIES = frozenset(
+    [
+        getattr(Tensor, name)
+        for name in "__len__ dim is_complex is_floating_point numel size".split()
+    ]
+    + [torch.is_complex, torch.is_floating_point, torch.numel, internals.version_getter]
+    + [
+        getattr(Tensor, name).__get__
+        for name in "device dtype is_cpu is_cuda is_meta is_nested is_sparse layout ndim shape".split()
+    ]
+)
+_RESTLESS = "is very long, or makes other calls each time"
+_CONTAINERS = (tuple, list, torch.Size)
+
+
+class Owner(Protocol):
+    hooks: object  # the saved-tensor hooks at the start
+
+    def keep(self, tensor: Tensor) -> Tensor:
+        """The tensor, safe from later writes if need be."""
+
+    def prepare(self, kept: list[Tensor]) -> list[Tensor]:
+        """The arguments for a run under autograd."""
+
+
+class _Unspellable(Exception):
+    pass
+
+
+class _Cases(dict[Any, Step]):
+    """The steps for one call, by its numbers and perhaps by the inputs' layout."""
+
+    is_simple = False
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.by_numbers, self.by_layout = verdict.scalar is None, verdict.by_layout
+
+
+class Recording:
+    """It is used again and again, since placeholders take long to make."""
+
+    def __init__(self) -> None:
+        self.placeholders: list[Any] = []
+        self.end()
+
+    def end(self) -> None:
+        """Let go of the run's tensors."""
+        self.step: Any = None
+        self.trial: Trial | None = None
+        self.owner: Any = None
+        self.originals: list[Tensor] = []  # the arguments, and then what the run read besides
+        self.inputs: list[Tensor] = []  # the same as they were then
+
+    def start(
+        self, root: Step, context: Context, arguments: list[Tensor], owner: Owner
+    ) -> list[Any]:
+        """The placeholders for the arguments."""
+        self.step, self.context, self.owner, self.doubt = root, context, owner, ""
+        self.originals, self.inputs = arguments, [*map(owner.keep, arguments)]
+        self.versions, self.numbers = [*map(version_of, arguments)], list[Any]()
+        self.count = self.arguments = len(arguments)
+        self._grow(self.count)
+        return self.placeholders[: self.count]
+
+    def note(self, function: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
+        step, numbers = self.step, self.numbers
+        if step is None:
+            raise GradSwapError(
+                "An approximation stored this tensor in a run that had to start again. "
+                "Pass defer=False."
+            )
+        if bypasses_python():
+            raise Unseen
+        known, call = len(numbers), [function, is_grad_enabled(), (*kwargs,) if kwargs else ()]
+        try:
+            for each in (*args, *kwargs.values()) if kwargs else args:
+                kind = type(each)
+                if kind is Placeholder and each.recording is self:
+                    call.append(each.slot)
+                elif (kind is float or kind is int) and each:
+                    call.append(kind)
+                    numbers.append(each)
+                else:
+                    call.append(self._spell(each, True))
+        except _Unspellable as error:
+            self.settle(f"passes a {error} to torch")
+            return function(*args, **kwargs or {})
+
+        found = step.next.get(spelled := tuple(call))
+        autocast = self.context.autocast
+        if (autocast or is_unusual()) and Context.current(False).autocast != autocast:
+            self.settle("changes autocast")
+        elif found is not None and found.is_simple:
+            self.step, self.count = found, (slot := self.count) + 1
+            if slot == len(self.placeholders):
+                self._grow(self.count)
+            return self.placeholders[slot]
+        elif function in _QUERIES:
+            answer = self._answer(function, args, kwargs or {}, spelled, known)
+            if not self.doubt:
+                return answer
+        elif found := self._find(spelled, known):
+            self.step, self.count = found, (slot := self.count) + found.verdict.results
+            pack = found.verdict.pack
+            return pack(self.placeholders[slot : self.count]) if pack else self.placeholders[slot]
+        return function(*args, **kwargs or {})
+
+    def _spell(self, value: Any, outermost: bool = False) -> Any:
+        kind = type(value)
+        if kind is Placeholder and value.recording is self:
+            return value.slot
+        if isinstance(value, Tensor) and is_ordinary(value) and not value.is_inference():
+            self.originals.append(value)
+            self.inputs.append(self.owner.keep(value))
+            self.versions.append(version_of(value))
+            return Tensor, value.dtype, value.device, value.requires_grad
+        if kind in _CONTAINERS:
+            return kind, *map(self._spell, value)
+        if kind is slice:
+            return kind, *map(self._spell, (value.start, value.stop, value.step))
+        if outermost and isinstance(value, np.floating | np.integer) and value:
+            self.numbers.append(value.item())
+            return type(self.numbers[-1])
+        if is_immutable(value) or kind in (torch.memory_format, torch.layout):
+            return None, value, kind, str(value)  # since 0 == False == -0.0
+        raise _Unspellable(kind.__name__)
+
+    def _find(self, call: Spelled, known: int) -> Step | None:
+        """The step for a call that is new or has several. None if the run has settled."""
+        step, numbers = self.step, tuple(self.numbers[known:])
+        found = cases = step.next.get(call)
+        if type(cases) is _Cases:
+            found = cases.get(self._case(cases, numbers))
+        if found is None:
+            verdict = self._judge(call, len(cases or ()))
+            if self.doubt:
+                return None
+            if cases is None and (verdict.by_layout or (numbers and verdict.scalar is None)):
+                cases = step.next[call] = _Cases(verdict)
+            # Layouts with one verdict share their step, and so their tape.
+            twin = call if cases is None else (call, numbers * (verdict.scalar is None), verdict)
+            found = step.next.setdefault(twin, Step(step, call, verdict))
+            if cases is not None:
+                cases[self._case(cases, numbers)] = found
+        if found.verdict.doubt:
+            self.settle(found.verdict.doubt)
+            return None
+        self._grow(self.count + found.verdict.results)
+        return found
+
+    def _case(self, cases: _Cases, numbers: tuple[Any, ...]) -> Any:
+        return cases.by_numbers and numbers, cases.by_layout and self._layout()
+
+    def _layout(self) -> tuple[Any, ...]:
+        return tuple([(each.shape, each.stride()) for each in self.inputs])
+
+    def _judge(self, call: Spelled, cases: int) -> Verdict:
+        if self.step.depth >= _MAX_DEPTH or cases >= _MAX_CASES:
+            self.settle(_RESTLESS)
+            return Verdict()
+        try:
+            return self.tried().judge(call)
+        except Exception:  # the real call will say what is wrong
+            self.settle("raised an error")
+            return Verdict()
+
+    def _answer(self, function: Any, args: Any, kwargs: Any, call: Spelled, known: int) -> Any:
+        """For a question about a shape, dtype or device, which is no part of the tape."""
+        slot, numbers = call[3], tuple(self.numbers[known:])
+        del self.numbers[known:]
+        if not args:
+            return self.settle("passes a tensor by keyword")
+        if slot < self.arguments:
+            return function(self.originals[slot], *args[1:], **kwargs)
+        answers = self.step.next.setdefault((call, numbers), {})
+        if (layout := self._layout()) not in answers:
+            if len(answers) >= _MAX_CASES:
+                return self.settle(_RESTLESS)
+            answers[layout] = function(self.tried().values[slot], *args[1:], **kwargs)
+        return answers[layout]
+
+    def tried(self) -> Trial:
+        """A trial that has run all steps so far."""
+        if self.trial is None:
+            self.trial = Trial(self.inputs, self.arguments, self.numbers, self.context)
+        self.trial.catch_up(self.step)
+        for slot in range(self.arguments, self.count):
+            if not references(self.placeholders[slot : slot + 1]):
+                self.trial.values[slot] = None
+        return self.trial
+
+    def _grow(self, count: int) -> None:
+        while len(self.placeholders) < count:
+            self.placeholders.append(Placeholder(self, len(self.placeholders)))
+
+    def has_leaked(self) -> bool:
+        """Whether the run, now over, stored a placeholder somewhere."""
+        return references(self.placeholders[: self.count]) > 0
+
+    def has_changed(self) -> bool:
+        """Whether the run changed an input in place after it had read it."""
+        return self.versions != [*map(version_of, self.originals)]
+
+    def settle(self, doubt: str) -> list[Tensor]:
+        """Make the calls so far, and turn each placeholder into its value. It gives those values."""
+        if saved_tensor_hooks(True) != self.owner.hooks:  # they would save for a checkpoint inside
+            raise Unseen
+        with internals.without_function_modes(), torch.enable_grad():
+            values = self.context.run(self._play)
+        self.doubt = doubt
+        return values
+
+    def _play(self) -> list[Tensor]:
+        inputs = self.owner.prepare(self.inputs[: self.arguments])
+        for at in range(self.arguments, len(self.inputs)):
+            original, kept = self.originals[at], self.inputs[at]
+            is_same = version_of(original) == self.versions[at]
+            if not is_same and kept is original:
+                raise GradSwapError(
+                    f"An approximation changed a tensor of shape {tuple(kept.shape)} in place after "
+                    "it had used it. Change it out of place, or pass defer=False."
+                )
+            inputs.append(original if is_same else kept)
+        player, done = Player(inputs, self.arguments, self.numbers), 0
+        for step in (None, *self.step.path()):
+            if step is not None:
+                player.play(step.call)
+            for slot in range(done, done := len(player.values)):
+                held = self.placeholders[slot]
+                self.placeholders[slot], player.values[slot] = (
+                    held.become(player.values[slot]),
+                    held,
+                )
+        return player.values
