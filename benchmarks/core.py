@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import natural
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,7 @@ from torch import nn
 
 import gradswap
 from gradswap import GradFrom, grad_from, identity
+from gradswap._derive.fuse import FUSE_FROM, FUSE_WORK
 
 SIZES = {64: (8, 8), 65_536: (256, 256), 4_000_000: (2000, 2000)}
 CHART = {}
@@ -94,14 +96,14 @@ OTHERS = {
 
 
 def approximations():
-    rows, gains = [], []
+    rows = []
     for (name, (exact, soft, extra)), (size, shape) in itertools.product(
         (POINTWISE | OTHERS).items(), SIZES.items()
     ):
         inputs = randoms(shape) if name in POINTWISE else extra(shape)
         rivals = general(exact, soft, len(inputs))
         ways = rivals | {
-            "gradswap": grad_from(soft)(exact),
+            "gradswap": grad_from(soft, fuse=False)(exact),
             "recorded": grad_from(soft, defer=False)(exact),
         }
         if name in POINTWISE:
@@ -109,7 +111,6 @@ def approximations():
         times = race_functions(ways, inputs)
         ours, best = times["gradswap"], min(times[each] for each in rivals)
         paper = times.get("paper")
-        gains += [best / ours] * (name in POINTWISE and size > 64)
         rows.append(
             [
                 name,
@@ -130,9 +131,77 @@ def approximations():
         "vs best general,vs paper,Recorded vs detach trick"
     )
     table("Approximations (µs)", header.split(","), rows)
-    mean = statistics.geometric_mean(gains)
-    print(
-        f"\nPointwise, 65,536 elements and up: geometric mean {mean:.2f}x, least {min(gains):.2f}x."
+
+
+class Reading(nn.Module):
+    """The same approximations, with their constants on `self`."""
+
+    alpha, k, slope, gain = 2.0, 4.0, 25, 1.0
+
+    def arctangent(self, x):
+        return torch.atan(math.pi / 2 * self.alpha * x) / math.pi + 0.5
+
+    def sigmoid(self, x):
+        return torch.sigmoid(self.k * x)
+
+    def fast_sigmoid(self, x):
+        return x / (1 + self.slope * x.abs())
+
+    def tanh(self, x):
+        return torch.tanh(x) if self.training else x
+
+    def erf(self, x):
+        return torch.erf(self.k * x) / 2
+
+
+def steady(function, inputs):
+    """Run it until its backward has done the work after which it fuses itself."""
+    run = stepper(function, inputs, torch.randn_like(function(*inputs)))
+    for _ in range(FUSE_WORK // 2 // inputs[0].numel() + 20):
+        run()
+    return function
+
+
+def pointwise():
+    cases = POINTWISE | {"erf": (step, lambda x: torch.erf(4.0 * x) / 2, None)}
+    module, rows, gains = Reading(), [], []
+    methods = module.arctangent, module.sigmoid, module.fast_sigmoid, module.tanh, module.erf
+    for (name, (exact, soft, paper)), method in zip(cases.items(), methods, strict=True):
+        for shape in ((512, 512), (1000, 1000), (2000, 2000)):
+            inputs, rivals = randoms(shape), general(exact, soft)
+            ours = {"bare": grad_from(soft)(exact), "self": grad_from(method)(exact)}
+            ways = rivals | {way: steady(each, inputs) for way, each in ours.items()}
+            times = race_functions(
+                ways | ({"paper": on_paper(exact, paper)} if paper else {}), inputs, rounds=31
+            )
+            best, bare = min(times[each] for each in rivals), times["bare"]
+            gains.append(best / bare)
+            versus = [
+                ratio(best, bare),
+                paper and ratio(times["paper"], bare),
+                ratio(bare, times["self"]),
+            ]
+            rows.append([name, math.prod(shape), bare, *versus])
+    header = "Approximation,Elements,gradswap (µs),vs best general,vs paper,Reading self vs bare"
+    table("Pointwise approximations in steady state", header.split(","), rows)
+    print(f"\nGeometric mean {statistics.geometric_mean(gains):.2f}x, least {min(gains):.2f}x.")
+
+
+def deferred():
+    cases, x = natural.approximations(), torch.randn(6, 8)
+    routes = {
+        name: gradswap.check(grad_from(each)(torch.sign), x).routes[-1]
+        for name, each in cases.items()
+    }
+    rows = [
+        [name, route.partition("recorded: ")[2]]
+        for name, route in routes.items()
+        if "recorded" in route
+    ]
+    table(
+        f"{len(cases) - len(rows)} of {len(cases)} are deferred; the rest",
+        ["Approximation", "Why"],
+        rows,
     )
 
 
@@ -142,7 +211,7 @@ def fused():
     )
     ways = {
         "gradswap, fuse=True": grad_from(arctangent, fuse=True)(step),
-        "gradswap": grad_from(arctangent)(step),
+        "gradswap, before it fuses": grad_from(arctangent, fuse=False)(step),
         "derivative on paper": on_paper(step, arctangent_slope),
         **general(step, arctangent),
     }
@@ -164,7 +233,7 @@ def fused():
         )
         forward, backward = jax.jit(spike), jax.jit(lambda x, g: jax.vjp(spike, x)[1](g))
         arrays = [jax.numpy.asarray(each.detach().numpy()) for each in (x, upstream)]
-        np.testing.assert_allclose(backward(*arrays)[0], steps["gradswap"]()[1][0], atol=1e-5)
+        np.testing.assert_allclose(backward(*arrays)[0], steps["detach trick"]()[1][0], atol=1e-5)
         steps["JAX jit"] = lambda: jax.block_until_ready((forward(arrays[0]), backward(*arrays)))
     CHART.update(times := race(steps, rounds=31))
     rows = [[name, time, ratio(time, times["gradswap, fuse=True"])] for name, time in times.items()]
@@ -215,7 +284,7 @@ def interfaces():
     pairs = {
         "function": (plain, trick),
         "method": (layer.method, trick),
-        "method that reads self (recorded)": (layer.stateful, scaled),
+        "method that reads self": (layer.stateful, scaled),
         "the same, on an activation": (lambda x: layer.stateful(x * 2), lambda x: scaled(x * 2)),
         "GradFrom": (GradFrom(step, arctangent), trick),
         "keywords": (lambda x: keyword(x=x, k=1.0), scaled),
@@ -340,19 +409,6 @@ def training():
 
         return model, layers, torch.randn(128, 784)
 
-    def spiking(swap):
-        spike, layers = swap(step, arctangent), [nn.Linear(64, 256), nn.Linear(256, 10)]
-
-        def model(x):
-            current, voltage, total = layers[0](x), 0, 0
-            for _ in range(100):
-                voltage = 0.9 * voltage + current
-                fired = spike(voltage - 1)
-                voltage, total = voltage - fired, total + fired
-            return layers[1](total / 100)
-
-        return model, layers, torch.randn(64, 64)
-
     def trainer(build, swap):
         torch.manual_seed(0)
         model, layers, x = build(swap)
@@ -377,10 +433,7 @@ def training():
         "Paper": lambda exact, soft: on_paper(exact, slopes[soft]),
     }
     rows = []
-    for name, build in (
-        ("Binary MLP, 784-512-512-10, batch 128", quantized),
-        ("Spiking network, 256 neurons, 100 steps, batch 64", spiking),
-    ):
+    for name, build in (("Binary MLP, 784-512-512-10, batch 128", quantized),):
         runs = {way: trainer(build, swap) for way, swap in swaps.items()}
         losses = [run() for run in runs.values()]
         torch.testing.assert_close(losses, losses[:1] * len(losses), rtol=1e-2, atol=0)
@@ -388,4 +441,72 @@ def training():
     table("Whole training steps (µs)", ["Model", *swaps], rows)
 
 
-SECTIONS = [approximations, fused, straight_through, interfaces, overheads, memories, training]
+def spiking():
+    snntorch, jelly = map(
+        optional, ("snntorch.surrogate", "spikingjelly.activation_based.surrogate")
+    )
+
+    class Network(nn.Module):
+        def __init__(self, spike, width):
+            super().__init__()
+            torch.manual_seed(0)
+            self.first, self.last = nn.Linear(64, width), nn.Linear(width, 10)
+            self.alpha, self.spike = 2.0, spike(self)
+
+        def soft(self, x):
+            return torch.atan(math.pi / 2 * self.alpha * x) / math.pi + 0.5
+
+        def forward(self, x):
+            current, voltage, total = self.first(x), 0, 0
+            for _ in range(100):
+                voltage = 0.9 * voltage + current
+                fired = self.spike(voltage - 1)
+                voltage, total = voltage - fired, total + fired
+            return self.last(total / 100)
+
+    def trainer(spike, batch, width):
+        model = Network(spike, width)
+        optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(batch, 64)
+
+        def run():
+            model.alpha += 1e-4
+            optimizer.zero_grad()
+            (loss := F.cross_entropy(model(x), torch.arange(batch) % 10)).backward()
+            optimizer.step()
+            return loss
+
+        return run
+
+    spikes = {
+        "gradswap": lambda net: grad_from(net.soft)(step),
+        "Detach trick": lambda net: detach_trick(step, net.soft),
+    }
+    if snntorch:
+        spikes["snnTorch"] = lambda net: lambda x: snntorch.ATan.apply(x, net.alpha)
+    if jelly:
+        spikes["SpikingJelly"] = lambda net: lambda x: jelly.ATan.spiking_function(x, net.alpha)
+    rows = []
+    for batch, width in ((64, 256), (128, 512), (256, 1024)):
+        runs = {name: trainer(spike, batch, width) for name, spike in spikes.items()}
+        losses = [run() for run in runs.values()]
+        torch.testing.assert_close(losses, losses[:1] * len(losses), rtol=1e-2, atol=0)
+        for _ in range(FUSE_WORK // 400 // (batch * width) if batch * width >= FUSE_FROM else 0):
+            runs["gradswap"]()
+        ours, *others = race(runs, seconds=2, rounds=21).values()
+        rows.append([f"{batch} x {width}", ours / 1e3, *[ratio(each, ours) for each in others]])
+    header = ["Batch x neurons", "gradswap (ms)", *[f"vs {name}" for name in list(spikes)[1:]]]
+    table("A training step of a 100-step spiking network, with `self.alpha` annealed", header, rows)
+
+
+SECTIONS = [
+    deferred,
+    pointwise,
+    spiking,
+    approximations,
+    fused,
+    straight_through,
+    interfaces,
+    overheads,
+    memories,
+    training,
+]

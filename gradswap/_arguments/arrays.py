@@ -18,6 +18,9 @@ _PACKAGES = ("numpy", "scipy")
 _NATIVE_FLOATS = (torch.float16, torch.float32, torch.float64)
 
 
+_NARROWED = {"g": np.float64, "G": np.complex128}  # torch has no long double
+
+
 def is_numpy_callable(function: Any) -> bool:
     """Whether this is one of NumPy's or SciPy's own functions, methods or objects."""
     while isinstance(function, partial):
@@ -84,8 +87,11 @@ def to_tensor(array: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     array = np.asarray(array)
     if array.dtype == object:  # a DataFrame with columns of several types
         array = array.astype(float)
-    supported = {"g": np.float64, "G": np.complex128}.get(array.dtype.char)
-    tensor = torch.from_numpy(np.array(array, supported or array.dtype.type, order="C"))
+    tensor = torch.from_numpy(
+        np.array(array, _NARROWED.get(array.dtype.char, array.dtype.type), order="C")
+    )
+    if tensor.dtype is dtype and device.type == "cpu":
+        return tensor
     if tensor.is_complex():
         return tensor.to(device, torch.promote_types(dtype, torch.complex64))
     return tensor.to(device, dtype if tensor.is_floating_point() else None)

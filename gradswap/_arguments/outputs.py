@@ -52,6 +52,8 @@ def rebuild(layout: Layout, leaves: Sequence[Any], floating: Sequence[Any]) -> A
 def precision(arguments: Sequence[Any]) -> tuple[torch.dtype, torch.device]:
     """The real dtype and the device of a call: its tensors', or else its modules' parameters'."""
     tensors = [each for each in arguments if isinstance(each, Tensor)]
+    if len(tensors) == 1 and tensors[0].is_floating_point():
+        return tensors[0].dtype, tensors[0].device
     if not any([is_floating(each) for each in tensors]):
         tensors += [
             p for each in arguments if isinstance(each, nn.Module) for p in each.parameters()

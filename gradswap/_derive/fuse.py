@@ -12,7 +12,7 @@ from gradswap._errors import GradSwapError
 from gradswap._runtime import internals
 
 # Below this size the call into a compiled kernel costs more than fusion saves.
-FUSE_FROM = 2**17
+FUSE_FROM = 2**14
 # Elements times pointwise steps. That takes a few seconds, as compiling does.
 FUSE_WORK = 10**10
 

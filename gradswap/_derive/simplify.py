@@ -71,9 +71,10 @@ def _push_factor(node: fx.Node) -> None:
         if (other := _factor(user)) is not None:
             user.target, user.args = aten.mul.Tensor, (link, factor * other)
         elif user.target in _MUL and user.args[0] is link and _is_scalar(user.args[1], node):
+            scalar: Any = user.args[1]
             with node.graph.inserting_before(user):
-                product = node.graph.call_function(aten.mul.Tensor, (user.args[1], factor))
-            product.meta.update(user.args[1].meta, temporary=False)
+                product = node.graph.call_function(aten.mul.Tensor, (scalar, factor))
+            product.meta.update(scalar.meta, temporary=False)
             user.args = (link, product)
         else:
             link = user

@@ -11,7 +11,7 @@ Sizes = tuple[int | None, ...]
 def pattern_of(tensors: Gradients) -> tuple[Sizes, Any]:
     """The sizes, and all else: which axes are equal, which are longer, and the strides."""
     sizes = sorted({1, *[size for each in tensors if each is not None for size in each.shape]})
-    pattern = []
+    pattern: list[Any] = []
     for each in tensors:
         if each is None:
             pattern.append(())

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -24,7 +24,9 @@ Node = tuple[Sequence[Tensor], Sequence[Tensor], Backward]
 class Copies(list[Tensor]):
     """Saved tensors that no one else can write into."""
 
-    is_cheap = False  # all gradients take less time than finding out which are asked for
+
+class CheapCopies(Copies):
+    """So small that all gradients take less time than finding out which are asked for."""
 
 
 def unchanged(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
@@ -42,9 +44,9 @@ def generated(name: str, signature: str, inputs: int, outputs: int) -> Callable[
         ctx.run, saved, results = given
         if saved:
             ctx.save_for_backward(*saved)
-            if type(saved) is Copies:
-                ctx.is_cheap = saved.is_cheap
-            else:
+            if type(saved) is CheapCopies:
+                ctx.is_cheap = True
+            elif type(saved) is not Copies:
                 ctx.witnesses = witnesses = []
                 for tensor in saved:
                     witnesses.append(
@@ -92,22 +94,30 @@ def generated(name: str, signature: str, inputs: int, outputs: int) -> Callable[
 def merge(nodes: Sequence[Node]) -> Node:
     if len(nodes) == 1:
         return nodes[0]
-    parts, inputs, saved = [], list[Tensor](), list[Tensor]()
+    parts, saved = [], CheapCopies()
+    inputs: list[Tensor] = []
+    kind: Any = CheapCopies
     for more_inputs, more_saved, part in nodes:
         asked = slice(len(inputs), len(inputs) + len(more_inputs))
         parts.append((part, asked, slice(len(saved), len(saved) + len(more_saved))))
         inputs += more_inputs
         saved += more_saved
+        if part is not unchanged and not issubclass(type(more_saved), kind):
+            kind = Copies if type(more_saved) is Copies else list
+    return inputs, saved if kind is CheapCopies else kind(saved), partial(_merged, parts)
 
-    def backward(saved: Sequence[Tensor], upstream: Gradients, wanted: Sequence[bool]) -> Gradients:
-        gradients: list[Tensor | None] = [None] * len(wanted)
-        for part, asked, kept in parts:
-            if any(wanted[asked]):
-                gradients[asked] = part(saved[kept], upstream, wanted[asked])
-        return gradients
 
-    is_private = all(type(each) is Copies or not each for _, each, _ in nodes)
-    return inputs, Copies(saved) if is_private else saved, backward
+def _merged(
+    parts: list[tuple[Backward, slice, slice]],
+    saved: Sequence[Tensor],
+    upstream: Gradients,
+    wanted: Sequence[bool],
+) -> Gradients:
+    gradients: list[Tensor | None] = [None] * len(wanted)
+    for part, asked, kept in parts:
+        if True in wanted[asked]:
+            gradients[asked] = part(saved[kept], upstream, wanted[asked])
+    return gradients
 
 
 def _watching(inner: Backward, saved: Sequence[Tensor], name: str) -> Backward:

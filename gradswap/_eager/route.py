@@ -5,10 +5,11 @@ from itertools import compress
 from typing import Any
 
 import torch
+from numpy import ndarray
 from torch import Tensor, is_grad_enabled
 
-from gradswap._arguments.arrays import dense
-from gradswap._arguments.outputs import SINGLE, StandIns, convert, has_tensor, rebuild
+from gradswap._arguments.arrays import dense, to_tensor
+from gradswap._arguments.outputs import SINGLE, StandIns, convert, has_tensor, precision, rebuild
 from gradswap._arguments.plan import RulePlan
 from gradswap._backward.derivative import Wiring
 from gradswap._backward.parameters import complaint_for, insisting
@@ -32,9 +33,23 @@ def run(call: FlatCall, layers: Sequence[Layer], values: Sequence[Any], done: bo
     exact, plan, enabled = call.exact, call.plan, is_grad_enabled()
     result = call.results.pop() if done else call_exact(call, values, enabled)
     parts, native = plan.parts, None
-    # Detaching drops our own reference to a result, so that `is_private` sees only others'.
-    if type(result) is Tensor and plan.native is None and result.is_floating_point():
-        result = result.data  # a quicker detach
+    if (
+        type(result) is ndarray
+        and not plan.tensorless
+        and plan.native is None
+        and result.dtype.kind == "f"
+    ):
+        call.finish([to_tensor(result, *precision(call.leaves))], SINGLE)
+    elif (
+        type(result) is Tensor
+        and result.is_floating_point()
+        and (
+            plan.native is None
+            or not (plan.native or plan.zeros_if_constant or result.requires_grad)
+        )
+    ):
+        # A quick detach. It drops our own reference, so that `is_private` sees only others'.
+        result = result.data
         call.results = call.outputs = [result if is_private(result) else result.clone()]
         call.layout = SINGLE
     elif plan.tensorless and not has_tensor(result):
@@ -59,6 +74,8 @@ def run(call: FlatCall, layers: Sequence[Layer], values: Sequence[Any], done: bo
             sources.append(_insisting(call, missed))
         if len(sources) == 1 and type(sources[0]) is tuple:
             outputs = _tie(call, sources[0], outputs)
+        elif len(outputs) == 1 and list not in map(type, sources) and any(sources):
+            outputs = _tie(call, merge([*filter(None, sources)]), outputs)  # type: ignore[list-item]
         else:
             outputs = _tie_each(call, sources)
     return outputs[0] if call.layout is SINGLE else rebuild(call.layout, call.results, outputs)
@@ -144,7 +161,7 @@ def _tie(call: FlatCall, node: Node, outputs: list[Tensor]) -> list[Tensor]:
     # The caller may change its result in place, so it gets a copy of one that is saved.
     return (
         [each.clone() for each in tied]
-        if call.plan.saves_outputs and saved and type(saved) is not Copies
+        if call.plan.saves_outputs and saved and not isinstance(saved, Copies)
         else tied
     )
 

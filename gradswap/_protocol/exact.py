@@ -18,7 +18,7 @@ from gradswap._errors import GradSwapError
 from gradswap._names import name_of
 from gradswap._runtime import internals
 from gradswap._state.code import scan
-from gradswap._state.reach import Reach, declares_in_place, stored_attribute
+from gradswap._state.reach import Reach, Slot, declares_in_place, stored_attribute
 
 Batching = str | dict[str, str] | None
 
@@ -98,16 +98,19 @@ class Exact:
         closed = all(isinstance(each, np.ndarray) for _, each in reach.objects.values())
         code = getattr(self.function, "__code__", None)
         self._own_attributes = (code and scan(code).own_attributes) if self.method else ()
-        self._guards = [(slot.read, slot.value) for slot in reach.slots] if closed else None
+        # A float may be on a schedule, so only its type is watched.
+        reach.slots = [
+            _by_type(slot) if type(slot.value) is float else slot for slot in reach.slots
+        ]
+        self._is_unchanged = reach.guard() if closed else None
 
     def may_read_tensors(self, plan: Plan, leaves: Sequence[Any]) -> bool:
         """False only where the code surely reaches no tensor but its arguments."""
-        if self._guards is None or self._own_attributes is None or plan.has_objects:
+        if self._is_unchanged is None or self._own_attributes is None or plan.has_objects:
             return True
-        for read, value in self._guards:
-            if (now := read()) is not value and type(now) is not float:
-                self._survey(Reach(self.function))
-                return self._guards is None
+        if not self._is_unchanged():
+            self._survey(Reach(self.function))
+            return self._is_unchanged is None
         for name in self._own_attributes:  # noqa: SIM110 (a generator is slower)
             if not is_immutable(stored_attribute(leaves[0], name)):
                 return True
@@ -144,6 +147,10 @@ class Exact:
         except (TypeError, ValueError, AttributeError, RuntimeError) as error:
             add_hint(error, self.name, values if self.numpy else None)
             raise
+
+
+def _by_type(slot: Slot) -> Slot:
+    return slot._replace(read=lambda: type(slot.read()), value=float)
 
 
 def _default_tables(function: Any) -> list[tuple[Any, Any]]:

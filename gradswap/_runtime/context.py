@@ -69,11 +69,4 @@ PLAIN = Context()
 
 def is_unusual() -> bool:
     """Whether this thread's settings may differ from `PLAIN`. It is quicker than reading them."""
-    return bool(
-        internals.any_autocast()
-        or internals.count_function_modes()
-        or (_MISSED and torch.is_autocast_enabled(_DEVICES[-1]))
-    )
-
-
-_MISSED = _DEVICES[-1] == "mps"  # `any_autocast` does not look there
+    return bool(internals.any_autocast() or internals.count_function_modes())

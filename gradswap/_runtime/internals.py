@@ -22,6 +22,8 @@ functorch_active: Callable[[], bool] = _C._are_functorch_transforms_active
 is_legacy_batched: Callable[[Tensor], bool] = _functorch.is_legacy_batchedtensor
 without_functorch: Callable[[], AbstractContextManager[None]] = _C._DisableFuncTorch
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+if torch.backends.mps.is_built():  # where that one does not look
+    any_autocast = lambda: _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")  # noqa: E731
 count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
 count_function_modes: Callable[[], int] = _C._len_torch_function_stack
 function_modes: Callable[[], list[Any]] = torch.overrides._get_current_function_mode_stack
@@ -35,8 +37,8 @@ keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_grap
 is_wrapped: Callable[[Tensor], bool] = _functorch.is_functorch_wrapped_tensor
 is_zero_tensor: Callable[[Tensor], bool] = _C.TensorBase._is_zerotensor
 version_of: Callable[[Tensor], int] = attrgetter("_version")
+forward_grad_enabled: Callable[[], bool] = _C._is_fwd_grad_enabled  # off in a Function's forward
 version_getter = _C.TensorBase._version.__get__
-_forward_grad_enabled = _C._is_fwd_grad_enabled
 _owners = _C.TensorBase._use_count
 _storage_users = _C._storage_Use_Count
 
@@ -127,7 +129,7 @@ def autograd_is_on() -> bool:
 
 def in_function_forward() -> bool:
     """Whether the forward of an `autograd.Function` is running."""
-    return not _forward_grad_enabled() and not torch.is_inference_mode_enabled()
+    return not forward_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def checkpoint_frame() -> Any:
@@ -162,29 +164,10 @@ def intercepted() -> object:
     )
 
 
-def bypasses_python() -> object:
-    """Whether a transform, Dynamo or a Function's forward has a say in a torch call made now."""
-    return (
-        functorch_active()
-        or forward_ad._current_level >= 0
-        or _frame_callback()
-        or not _forward_grad_enabled()
-    )
-
-
 def hollow_tensor(kind: Any) -> Any:
-    """One of a subclass, whose `__torch_dispatch__` hears of any use of its sizes or data.
-
-    Nothing computes in its dtype, so code that reads that one fails. It requires a gradient, or
-    torch would read its sizes to see whether it is a number.
-    """
+    """One of a subclass that has no data. Nothing computes in its dtype, so code that reads that fails."""
     return Tensor._make_wrapper_subclass(
-        kind,
-        (),
-        dtype=torch.float4_e2m1fn_x2,
-        device="meta",
-        requires_grad=True,
-        dispatch_sizes_strides_policy="sizes",
+        kind, (0,), dtype=torch.float4_e2m1fn_x2, device=torch.device("meta"), requires_grad=True
     )
 
 
@@ -197,7 +180,7 @@ def copy_on_write(tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
         if storage.resizable() and storage.nbytes() <= tensor.nbytes:
             with suppress(RuntimeError):  # pinned or shared memory
-                return tensor._lazy_clone()  # type: ignore[attr-defined]
+                return tensor._lazy_clone()
     return tensor.clone()
 
 

@@ -1,17 +1,25 @@
 """A function with the variables that it reads, kept from one call to the next."""
 
+import re
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
-from gradswap._state.reach import Reach, is_foundations
+from gradswap._state.reach import Reach, Slot, is_foundations
 from gradswap._state.restore import Restored
 
 _WAYS_OUT = frozenset(["__import__", "eval", "exec", "globals", "vars"])
+_RANDOM = re.compile(
+    "bernoulli|cauchy|distributions|dropout|empty|exponential|geometric|getattr|gumbel|init|input|"
+    "load|multinomial|normal$|normal_|open|poisson|print|rand|rrelu|seed|uniform"
+)
 
 
 class Capture(Reach):
-    """The function is *closed* if it reads nothing but other functions and immutable values."""
+    """The function is *closed* if it reads nothing but other functions and immutable values.
+
+    It is *repeatable* if it also does the same on each call with the same arguments.
+    """
 
     def __init__(self, function: Any) -> None:
         self._is_all_read = True
@@ -24,21 +32,17 @@ class Capture(Reach):
                 for code in self.functions.values()
             )
         )
+        self.is_repeatable = self.is_closed and all(map(_is_arithmetic, self.slots))
+        self.is_repeatable &= not any(map(_RANDOM.search, self.names))
         self._pin()
 
     def _pin(self) -> None:
-        self._guards = [(slot.read, slot.value) for slot in self.slots] if self.is_closed else []
+        self.is_current = self.guard() if self.is_closed else _always
         self._copy: Any = None
 
     def visit_function(self, function: FunctionType, direct: bool) -> None:
         super().visit_function(function, direct)
         self._is_all_read &= function in self.functions or is_foundations(function.__module__)
-
-    def is_current(self) -> bool:
-        for read, value in self._guards:  # noqa: SIM110 (a generator is slower)
-            if read() is not value:
-                return False
-        return True
 
     def updated(self) -> "Capture":
         """The function as it is now. A float on a schedule costs no new walk."""
@@ -58,3 +62,20 @@ class Capture(Reach):
         """A copy of a closed function that keeps these values."""
         self._copy = self._copy or Restored(self, always=True).function
         return self._copy
+
+
+def _always() -> bool:
+    return True
+
+
+def _is_arithmetic(slot: Slot) -> bool:
+    """Whether it leads to no clock, file or generator."""
+    value = slot.value
+    if not isinstance(value, ModuleType) and not callable(value):
+        return not _RANDOM.fullmatch(slot.path)  # which may be a builtin's name
+    home = (
+        value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "numpy")
+    )
+    is_known = str(home).partition(".")[0] in ("math", "numpy", "torch", "functools", "operator")
+    is_read = type(value) is FunctionType and not is_foundations(home)
+    return is_read or (is_known and not _RANDOM.search(getattr(value, "__name__", "")))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from itertools import islice
+from operator import call, is_
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -171,6 +172,12 @@ class Reach:
                 read = partial(_item, value, index)
                 self._add(slot := Slot(f"{path}[{index}]", value, index, read, read(), None))
                 self.visit(slot.value, slot.path, False)
+
+    def guard(self) -> Callable[[], bool]:
+        """A quick test that every slot still holds its value."""
+        distinct = {(id(slot.holder), slot.key): slot for slot in self.slots}.values()
+        reads, values = [slot.read for slot in distinct], [slot.value for slot in distinct]
+        return lambda: all(map(is_, map(call, reads), values))
 
     def converts(self) -> bool:
         """Whether the code turns tensors into arrays itself."""

@@ -35,7 +35,7 @@ class Placeholder(Tensor):
         return first.recording.note(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         raise Unseen
 
     def become(self, value: Tensor) -> "Placeholder":

@@ -13,8 +13,14 @@ from torch import Tensor, is_grad_enabled
 from gradswap._arguments.tree import is_immutable
 from gradswap._errors import GradSwapError
 from gradswap._runtime import internals
-from gradswap._runtime.context import Context, is_unusual
-from gradswap._runtime.internals import bypasses_python, saved_tensor_hooks, version_of
+from gradswap._runtime.context import Context
+from gradswap._runtime.internals import (
+    any_autocast,
+    forward_grad_enabled,
+    intercepted,
+    saved_tensor_hooks,
+    version_of,
+)
 from gradswap._tape.placeholders import Placeholder, Unseen, references
 from gradswap._tape.steps import Player, Spelled, Step, Verdict
 from gradswap._tape.trial import Trial, is_ordinary
@@ -63,6 +69,7 @@ class Recording:
 
     def __init__(self) -> None:
         self.placeholders: list[Any] = []
+        self.numbers: list[Any] = []
         self.end()
 
     def end(self) -> None:
@@ -79,10 +86,12 @@ class Recording:
         """The placeholders for the arguments."""
         self.step, self.context, self.owner, self.doubt = root, context, owner, ""
         self.originals, self.inputs = arguments, [*map(owner.keep, arguments)]
-        self.versions, self.numbers = [*map(version_of, arguments)], list[Any]()
-        self.count = self.arguments = len(arguments)
-        self._grow(self.count)
-        return self.placeholders[: self.count]
+        self.versions, self.numbers = [*map(version_of, arguments)], []
+        self.count = self.arguments = count = len(arguments)
+        self.autocast = context.autocast
+        if count > len(self.placeholders):
+            self._grow(count)
+        return self.placeholders[:count]
 
     def note(self, function: Any, args: Any, kwargs: dict[str, Any] | None) -> Any:
         step, numbers = self.step, self.numbers
@@ -91,7 +100,7 @@ class Recording:
                 "An approximation stored this tensor in a run that had to start again. "
                 "Pass defer=False."
             )
-        if bypasses_python():
+        if not forward_grad_enabled():
             raise Unseen
         known, call = len(numbers), [function, is_grad_enabled(), (*kwargs,) if kwargs else ()]
         try:
@@ -109,8 +118,7 @@ class Recording:
             return function(*args, **kwargs or {})
 
         found = step.next.get(spelled := tuple(call))
-        autocast = self.context.autocast
-        if (autocast or is_unusual()) and Context.current(False).autocast != autocast:
+        if (self.autocast or any_autocast()) and Context.current(False).autocast != self.autocast:
             self.settle("changes autocast")
         elif found is not None and found.is_simple:
             self.step, self.count = found, (slot := self.count) + 1
@@ -132,6 +140,8 @@ class Recording:
         if kind is Placeholder and value.recording is self:
             return value.slot
         if isinstance(value, Tensor) and is_ordinary(value) and not value.is_inference():
+            if intercepted():
+                raise Unseen
             self.originals.append(value)
             self.inputs.append(self.owner.keep(value))
             self.versions.append(version_of(value))
@@ -177,6 +187,8 @@ class Recording:
         return tuple([(each.shape, each.stride()) for each in self.inputs])
 
     def _judge(self, call: Spelled, cases: int) -> Verdict:
+        if intercepted():
+            raise Unseen
         if self.step.depth >= _MAX_DEPTH or cases >= _MAX_CASES:
             self.settle(_RESTLESS)
             return Verdict()
@@ -219,13 +231,19 @@ class Recording:
         """Whether the run, now over, stored a placeholder somewhere."""
         return references(self.placeholders[: self.count]) > 0
 
-    def has_changed(self) -> bool:
-        """Whether the run changed an input in place after it had read it."""
-        return self.versions != [*map(version_of, self.originals)]
+    def changed(self) -> list[int]:
+        """The inputs that the run changed in place after it had read them."""
+        now = [*map(version_of, self.originals)]
+        return (
+            []
+            if now == self.versions
+            else [at for at, was in enumerate(self.versions) if now[at] != was]
+        )
 
     def settle(self, doubt: str) -> list[Tensor]:
         """Make the calls so far, and turn each placeholder into its value. It gives those values."""
-        if saved_tensor_hooks(True) != self.owner.hooks:  # they would save for a checkpoint inside
+        # The calls so far belong to no transform or checkpoint that the run has entered since.
+        if intercepted() or saved_tensor_hooks(True) != self.owner.hooks:
             raise Unseen
         with internals.without_function_modes(), torch.enable_grad():
             values = self.context.run(self._play)
@@ -233,16 +251,15 @@ class Recording:
         return values
 
     def _play(self) -> list[Tensor]:
-        inputs = self.owner.prepare(self.inputs[: self.arguments])
+        inputs, changed = self.owner.prepare(self.inputs[: self.arguments]), self.changed()
         for at in range(self.arguments, len(self.inputs)):
             original, kept = self.originals[at], self.inputs[at]
-            is_same = version_of(original) == self.versions[at]
-            if not is_same and kept is original:
+            if at in changed and kept is original:
                 raise GradSwapError(
                     f"An approximation changed a tensor of shape {tuple(kept.shape)} in place after "
                     "it had used it. Change it out of place, or pass defer=False."
                 )
-            inputs.append(original if is_same else kept)
+            inputs.append(kept if at in changed else original)
         player, done = Player(inputs, self.arguments, self.numbers), 0
         for step in (None, *self.step.path()):
             if step is not None:

@@ -1,7 +1,7 @@
 """Scalar and vector quantization."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,11 +11,13 @@ from gradswap._errors import GradSwapError
 from gradswap._names import public
 from gradswap._rules.identity import identity
 
+_WIDE = (torch.float32, torch.float64)
 
-def _along(value: Tensor | float, x: Tensor, axis: int | None) -> Tensor:
+
+def _along(value: Any, x: Tensor, axis: int | None) -> Any:
     """A scale or zero point, ready to broadcast. A number is float32 for any `x`, as in torch."""
     if not isinstance(value, Tensor):
-        return x.new_full((), value, dtype=torch.float32)
+        return _as_float32(value)
     tensor = value.to(torch.promote_types(value.dtype, torch.float32))
     if tensor.numel() == 1:
         return tensor.reshape(())
@@ -24,22 +26,39 @@ def _along(value: Tensor | float, x: Tensor, axis: int | None) -> Tensor:
     return tensor
 
 
-def _steps(x: Tensor, scale: Tensor) -> Tensor:
+def _as_float32(number: float) -> float:
+    """Veltkamp's splitting, which is plain arithmetic to a compiler."""
+    spread = float(number) * (2**29 + 1)
+    return spread - (spread - float(number))
+
+
+def _fixed(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
+
+
+def _steps(x: Tensor, scale: Any) -> Tensor:
     """x / scale, as torch rounds it. A scale of 0, which a group of zeros has, gives 0."""
+    if not isinstance(scale, Tensor):
+        return (x if x.dtype in _WIDE else x.float()) * _as_float32(1 / scale)
     inverse = scale.reciprocal().nan_to_num(math.nan, 0, 0)
     return x.to(torch.promote_types(x.dtype, scale.dtype)) * inverse
 
 
-def _whole_zero(zero: Tensor, given: Tensor | float, qmin: int, qmax: int) -> Tensor:
-    is_floating = (
-        given.is_floating_point() if isinstance(given, Tensor) else isinstance(given, float)
-    )
-    return zero.round().clamp(qmin, qmax) if is_floating else zero
+def _whole_zero(zero: Any, given: Tensor | float, qmin: int, qmax: int) -> Any:
+    if isinstance(given, Tensor):
+        return zero.round().clamp(qmin, qmax) if given.is_floating_point() else zero
+    return min(max(round(zero), qmin), qmax) if isinstance(given, float) else zero
 
 
-def _fits(tensor: Tensor, x: Tensor) -> bool:
-    sizes = zip(tensor.shape, x.shape[x.dim() - tensor.dim() :], strict=True)
-    return tensor.dim() <= x.dim() and all([size == 1 or size == full for size, full in sizes])
+def _shape(value: Any) -> tuple[int, ...]:
+    return tuple(value.shape) if isinstance(value, Tensor) else ()
+
+
+def _fits(value: Any, x: Tensor) -> bool:
+    if not _shape(value):
+        return True
+    sizes = zip(value.shape[::-1], x.shape[::-1], strict=False)
+    return value.dim() <= x.dim() and all([size == 1 or size == full for size, full in sizes])
 
 
 def _learned_step(
@@ -55,13 +74,13 @@ def _learned_step(
 ) -> Tensor:
     s, z = _along(scale, x, axis), _along(zero_point, x, axis)
     if scale_gradient:
-        factor = (s.numel() / max(x.numel() * qmax, 1)) ** 0.5
-        s, z = [each.detach() + (each - each.detach()) * factor for each in (s, z)]
-    steps = _steps(x.detach(), s.detach())
+        factor = ((s.numel() if isinstance(s, Tensor) else 1) / max(x.numel() * qmax, 1)) ** 0.5
+        s, z = [_fixed(each) + (each - _fixed(each)) * factor for each in (s, z)]
+    steps = _steps(x.detach(), _fixed(s))
     if round_zero_point:
-        zero, free = _whole_zero(z.detach(), zero_point, qmin, qmax), steps.round()
+        zero, free = _whole_zero(_fixed(z), zero_point, qmin, qmax), steps.round()
     else:
-        zero, free = z.detach(), (steps + z.detach()).round() - z.detach()
+        zero, free = _fixed(z), (steps + _fixed(z)).round() - _fixed(z)
     clipped = free.clamp(qmin - zero, qmax - zero)
     inside = (clipped == free).to(steps.dtype)
     error = clipped - steps.nan_to_num(math.nan) * inside
@@ -95,7 +114,7 @@ def fake_quantize(
     s, z = _along(scale, x, axis), _along(zero_point, x, axis)
     if not _fits(s, x) or not _fits(z, x):
         raise GradSwapError(
-            f"fake_quantize: scale {tuple(s.shape)} and zero_point {tuple(z.shape)} must broadcast "
+            f"fake_quantize: scale {_shape(s)} and zero_point {_shape(z)} must broadcast "
             f"to x {tuple(x.shape)}. For one per channel, pass axis=."
         )
     if round_zero_point:
@@ -104,7 +123,8 @@ def fake_quantize(
     else:
         levels = (_steps(x, s) + z).round().clamp(qmin, qmax) - z
     # torch multiplies by a lone scale in that scale's precision. Adding zero turns -0.0 into 0.0.
-    levels = levels if s.dim() else levels.to(s.dtype)
+    if not _shape(s):
+        levels = levels.to(s.dtype) if isinstance(s, Tensor) else levels.float()
     return levels.add_(0.0).mul_(s).to(x.dtype)
 
 
