@@ -24,7 +24,7 @@ CASTS = frozenset("bool byte char int long short to type type_as".split())
 _MOVES = frozenset(
     "clone contiguous flatten getitem permute reshape squeeze t transpose unsqueeze view".split()
 )
-_NO_GRADIENT = frozenset("all any deepcopy detach eq ge gt le lt ne nonzero".split())
+_NO_GRADIENT = frozenset("all any deepcopy detach ge gt le lt ne nonzero".split())
 
 
 class Carrier(Tensor):
@@ -59,8 +59,13 @@ def _use(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = [each for each in leaves_of(result) if isinstance(each, Tensor)]
     if not tensors or name in _NO_GRADIENT or not torch.is_grad_enabled():
         return result
-    if name in _MOVES and getattr(args[0], "choice", None) is not None:
-        return _moved(result, func, args, kwargs)
+    if args and getattr(args[0], "choice", None) is not None:
+        if name in _MOVES:
+            return _moved(result, func, args, kwargs)
+        if name in (*CASTS, "cpu", "cuda") and result.dtype in (torch.int32, torch.int64):
+            return carrying(
+                result, _twin(args[0]).to(result.device), args[0].choice.to(result.device)
+            )
     if name in CASTS and type(args[0]) is Carrier:
         twins = _twin(args[0]).to(result.device)
     elif name in _SPECIAL:
@@ -168,10 +173,32 @@ def _where(result: Tensor, condition: Any, input: Any = None, other: Any = None)
 
 
 def _lookup(result: Tensor, table: Any, index: Any, *_: Any, **__: Any) -> Any:
+    if type(index) is tuple and index and all(map(_takes_all, index[1:])):
+        index = index[0]  # table[index, :]
     if getattr(index, "choice", None) is None or not is_floating(table):
         return NotImplemented
     choice = index.choice.to(table.dtype)
     return result + torch.tensordot(choice, table.detach()[: choice.shape[-1]], 1)
+
+
+def _takes_all(index: Any) -> bool:
+    return index is ... or (type(index) is slice and index == slice(None))
+
+
+def _selected(result: Tensor, input: Any, dim: int, index: Any) -> Any:
+    found = _lookup(result.movedim(dim, 0), input.movedim(dim, 0), index)
+    return found if found is NotImplemented else found.movedim(0, dim)
+
+
+def _equal(result: Tensor, input: Any, other: Any) -> Any:
+    """`index == k` is the k-th entry of the one-hot form."""
+    index, other = (input, other) if getattr(input, "choice", None) is not None else (other, input)
+    if getattr(index, "choice", None) is None:
+        return result
+    count, wanted = index.choice.shape[-1], torch.as_tensor(_plain(other), device=result.device)
+    rows = torch.arange(index.numel(), device=result.device).view(index.shape)
+    place = wanted.long().clamp(0, count - 1)
+    return index.choice.flatten()[rows * count + place] * (place == wanted)
 
 
 def _one_hot(result: Tensor, tensor: Any, num_classes: int = -1) -> Any:
@@ -201,6 +228,11 @@ _SPECIAL: dict[str, Callable[..., Any]] = {
     "masked_fill": lambda result, input, mask, value: _where(result, mask, value, input),
     "getitem": _lookup,
     "embedding": lambda result, index, table, *_, **__: _lookup(result, table, index),
+    "index_select": _selected,
+    "eq": _equal,
+    "count_nonzero": lambda result, input, dim=None: (
+        _twin(input).sum(dim) if input.dtype is torch.bool else result
+    ),
     "one_hot": _one_hot,
     "scatter": _scatter,
     **{

@@ -126,6 +126,10 @@ def _names(fn: Any, args: Any, kwargs: dict[str, Any]) -> dict[int, str]:
     return names
 
 
+def _quotient(input: Any, other: Any) -> Tensor:
+    return input / other
+
+
 def _above(input: Any, other: Any) -> Tensor:
     return surrogates.atan.formula(input - other, alpha=2.0)  # type: ignore[attr-defined]
 
@@ -142,7 +146,18 @@ def _repair(operation: str) -> tuple[str, Any]:
         ("trunc bernoulli poisson", f"{wrapped}(torch.{operation})(x)", identity),
         ("sign", "gradswap.ops.sign(x)", surrogates.clipped_identity()),
         ("heaviside", "gradswap.ops.heaviside(x)", surrogates.atan()),
-        ("floor_divide div", "gradswap.ops.floor(a / b)", lambda input, other: input / other),
+        ("floor_divide", "gradswap.ops.floor(a / b)", _quotient),
+        (
+            "div",
+            f"{wrapped}(torch.trunc)(a / b)  # or torch.floor, as rounding_mode says",
+            _quotient,
+        ),
+        ("normal", "mean + std * torch.randn_like(mean)", None),
+        (
+            "data",
+            "torch.func.functional_call(layer, {'weight': x}, inputs)  # or a plain attribute",
+            None,
+        ),
         ("ge", "gradswap.ops.heaviside(a - b)", _above),
         ("gt", "1 - gradswap.ops.heaviside(b - a)", _above),
         ("le", "gradswap.ops.heaviside(b - a)", _below),
@@ -158,7 +173,11 @@ def _repair(operation: str) -> tuple[str, Any]:
         ("detach", "x  # without .detach() or .data", identity),
         ("tensor", "torch.stack(items)  # or x.clone(), for one tensor", None),
         ("rewrap", "x  # without nn.Parameter(x) or Variable(x), at or before this line", None),
-        ("no_grad", "with torch.enable_grad():  # or leave the no_grad block out", None),
+        (
+            "no_grad",
+            "with torch.enable_grad():  # or no such block; for a distribution, rsample()",
+            None,
+        ),
         ("item", "x  # as a tensor, with torch's functions in place of math's", None),
         ("numpy array", "gradswap.grad_from(gradswap.autodiff, numpy=True)(function)(x)", None),
     ):

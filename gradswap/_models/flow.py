@@ -26,10 +26,14 @@ from . import frames
 from .spellings import spelling_of
 
 # Their results require a gradient, and it is zero.
-STEPS = frozenset("bernoulli ceil floor floor_divide heaviside poisson round sign trunc".split())
+STEPS = frozenset(
+    "bernoulli ceil floor floor_divide heaviside normal poisson round sign trunc".split()
+)
 COMPARISONS = frozenset("eq ge gt le lt ne".split())
 EXITS = frozenset("array item numpy tolist truth".split())
-DETACHED = frozenset("detach no_grad tensor rewrap".split())
+DETACHED = frozenset("data detach no_grad tensor rewrap".split())
+# An index beside a live path is how gating and lookups are meant to work.
+_CHOICES = frozenset("argmax argmin argsort kthvalue max median min multinomial sort topk".split())
 _TESTS = frozenset("all any isclose isfinite isinf isnan isneginf isposinf".split())
 _POINTWISE = frozenset("add copysign div lerp mul sub where".split())
 
@@ -58,6 +62,7 @@ class Flow(TorchFunctionMode):
         self.escaped: Stains = {}  # what left torch, and cannot be followed
         self._outside = set(frames.outward())
         self._stains = WeakIdKeyDictionary()
+        self._detached = WeakIdKeyDictionary()
         self._live: dict[Any, int] = {None: 0}  # by node of the graph
         self._memory: dict[StorageWeakRef, tuple[int, Stains]] = {}
         self._exported: dict[int, tuple[Any, Stains]] = {}  # by the id of a number or an array
@@ -70,13 +75,17 @@ class Flow(TorchFunctionMode):
         read = leaves_of(values_read(func, args, kwargs))
         operands = [(each, self.live(each), self.stains(each)) for each in read]
         result = func(*args, **kwargs)
+        if name == "detach":
+            self._detached[result] = True
+        elif in_place and args and (name == "set" or args[0] in self._detached):
+            self._write_unseen(name, operands[1:])
         operands = [each for each in operands if each[1] or each[2]]
         if operands and (name in EXITS or not isinstance(result, str | int)):
             targets = [args[0]] if in_place else leaves_of(result)
             if name in EXITS:
                 self._leave(name, result, operands)
             elif name not in _TESTS:
-                is_step = name in STEPS or bool(kwargs.get("rounding_mode"))
+                is_step = name in STEPS or name in COMPARISONS or bool(kwargs.get("rounding_mode"))
                 self._derive(
                     name, is_step, [each for each in targets if isinstance(each, Tensor)], operands
                 )
@@ -142,10 +151,16 @@ class Flow(TorchFunctionMode):
         if (place := Place(operation, *frames.line_of(stack))) not in self.places:
             self.places.append(place)
         is_deliberate = operation in DETACHED or operation == "item"
+        is_loud = bool(live) and not is_deliberate and operation not in _CHOICES
         if is_deliberate:
             stains = {each: stain._replace(loud=False) for each, stain in stains.items()}
         behind = live or union(stain.missing for stain in stains.values())
-        return merged([stains, {place: Stain(behind, behind, bool(live) and not is_deliberate)}])
+        return merged([stains, {place: Stain(behind, behind, is_loud)}])
+
+    def _write_unseen(self, name: str, operands: list[tuple[Any, int, Stains]]) -> None:
+        """`weight.data = x` and `weight.data.copy_(x)` take a value where no gradient follows."""
+        if live := union(each[1] for each in operands):
+            self.escaped = merged([self.escaped, self._cut("data", live, {})])
 
     def _leave(self, name: str, result: Any, operands: list[tuple[Any, int, Stains]]) -> None:
         ((tensor, live, stains), *_) = operands
@@ -179,7 +194,7 @@ class Flow(TorchFunctionMode):
                     self._live[result.grad_fn] = 0
             elif not is_floating(result):
                 found = self._cut(name, live, stains) if has_floats else stains
-            elif live and not self.live_after(result):
+            elif live and not any(map(self.live_after, results)):
                 named = name in ("detach", "tensor") or torch.is_grad_enabled()
                 found = self._cut(name if named else "no_grad", live, stains)
             else:

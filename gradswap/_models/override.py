@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -16,9 +17,12 @@ from gradswap._names import listing, name_of, public
 from gradswap._runtime import dynamo, internals
 
 from . import classes, frames
+from .carriers import Carrier
 from .cuts import Cut
 from .spellings import spelling_of
 from .swaps import FunctionSwap, module_swap
+
+_CONVERSIONS = (torch.as_tensor, torch.asarray)
 
 
 @public("gradswap")
@@ -135,6 +139,9 @@ class _Mode(TorchFunctionMode):
             return dynamo.eagerly(self.serve, spelling_of(func).name, func, args, kwargs or {})
         if func in self.ignored:
             return func(*args, **kwargs) if kwargs else func(*args)
+        if func in _CONVERSIONS:  # which ask no subclass
+            result = func(*args, **(kwargs or {}))
+            return args[0].to(result) if args and type(args[0]) is Carrier else result
         if (name := spelling_of(func).name) not in self.targets:
             self.ignored.add(func)
             return func(*args, **(kwargs or {}))

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from gradswap._state.code import instructions_in
+from gradswap._state.code import free_values, instructions_in, scan
 from gradswap._state.reach import Reach
 
 _DESCRIPTIONS = frozenset("device dim dtype ndim numel requires_grad shape size".split())
@@ -38,9 +38,43 @@ def is_idle(reader: nn.Module) -> bool:
     return type(reader) is nn.TransformerEncoderLayer and reader.training
 
 
+def may_checkpoint(reader: nn.Module) -> bool:
+    """Whether a part of its forward may run again in backward."""
+    kind: Any = type(reader)
+    codes = [scan(each.__code__) for each in _functions(kind)]
+    names = [name for code in codes for name in (*code.globals, *code.attributes)]
+    names += [
+        getattr(each, "__name__", "")
+        for f in _functions(kind)
+        for each in free_values(f).values()
+        if inspect.isfunction(each)
+    ]
+    return any("checkpoint" in name.lower() for name in names)
+
+
+def writes_through_data(reader: nn.Module, name: str) -> bool:
+    """As in `self.weight.data.clamp_(-1, 1)`, which leaves no trace to check for."""
+    kind: Any = type(reader)
+    for function in _functions(kind):
+        words = [each.argval for each in instructions_in(function.__code__)]
+        for first, second, third in zip(words, words[1:], words[2:], strict=False):
+            is_write = (
+                str(third).endswith("_") or "data" in scan(function.__code__).stored_attributes
+            )
+            if (first, second) == (name, "data") and is_write:
+                return True
+    return False
+
+
 @lru_cache(maxsize=256)
 def _reads(kind: Any) -> frozenset[tuple[str | None, str]]:
     """(the attribute before it, or None if that could be any) for each one that `forward` reads."""
+    return frozenset(read for each in _functions(kind) for read in _attributes(each))
+
+
+@lru_cache(maxsize=256)
+def _functions(kind: Any) -> frozenset[FunctionType]:
+    """A class's `forward`, and the methods and helpers that it may call."""
     functions, pending = set[FunctionType](), [kind.forward]
     while pending:
         start = pending.pop()
@@ -60,7 +94,7 @@ def _reads(kind: Any) -> frozenset[tuple[str | None, str]]:
             for each in methods
             if inspect.isfunction(each) and inspect.unwrap(each) not in functions
         ]
-    return frozenset(read for each in functions for read in _attributes(each))
+    return frozenset(functions)
 
 
 def _attributes(function: FunctionType) -> Iterator[tuple[str | None, str]]:

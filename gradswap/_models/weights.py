@@ -1,6 +1,7 @@
 """`apply`: a function on some weights of a model, at each use."""
 
 import difflib
+import re
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
@@ -14,15 +15,17 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from gradswap._arguments.plan import is_floating
+from gradswap._arguments.tree import leaves_of
 from gradswap._errors import GradSwapError
 from gradswap._names import listing, name_of, public
 from gradswap._runtime import internals
 from gradswap._state.portable import portable
 
 from .cuts import find_cuts
-from .readers import is_idle, readers
+from .readers import is_idle, may_checkpoint, readers, writes_through_data
 
 Weight = tuple[nn.Module, str]  # its owner, and its name there
+InFront = list[tuple[Weight, Any]]  # what stands in for each
 
 
 @public("gradswap")
@@ -63,10 +66,9 @@ def apply(
         )
     handle = Applied(function, weights)
     modules = {path: list(readers(model, path)) for path in paths}
-    if unread := [path for path in paths if not modules[path]]:
-        raise GradSwapError(
-            f"apply: no forward in this model reads `{unread[0]}`. Pass the module that does."
-        )
+    for path, weight in weights.items():
+        if obstacle := _obstacle(model, weight, modules[path]):
+            raise GradSwapError(f"apply cannot stand in for `{path}`: {obstacle}")
     for path, weight in weights.items():
         for module in modules[path]:
             if not isinstance(vars(module).get("forward"), Applied.Forward):
@@ -142,6 +144,7 @@ class Applied:
 
         def __init__(self, module: nn.Module) -> None:
             self.module, self.own = module, vars(module).get("forward")
+            self.may_checkpoint = may_checkpoint(module)
             self.uses: list[tuple[Weight, Applied]] = []
 
         @property
@@ -161,17 +164,74 @@ class Applied:
                 results = [
                     (weight, handle.function(_stored(weight))) for weight, handle in self.uses
                 ]
-                before = [vars(owner).get(name) for (owner, name), _ in results]
+                before, versions = _put_in_front(results), _versions(results)
                 try:
-                    for (owner, name), result in results:
-                        vars(owner)[name] = result
-                    return self._run(args, kwargs)
+                    output = self._run(args, kwargs)
                 finally:
-                    for ((owner, name), _), was in zip(results, before, strict=True):
-                        if was is None:
-                            vars(owner).pop(name, None)
-                        else:
-                            vars(owner)[name] = was
+                    _put_in_front(before)
+            if versions != _versions(results):
+                raise GradSwapError(
+                    f"apply: `{type(self.module).__name__}` changes a weight in place in its forward, "
+                    "which would reach only the function's result. Do that after the optimizer's step."
+                )
+            if not is_dynamo_compiling() and self.may_checkpoint:
+                _again_in_backward(results, output)
+            return output
+
+
+def _put_in_front(results: InFront) -> InFront:
+    """Let the owners' attributes give these, and None the weight. It returns what undoes that."""
+    before = [((owner, name), vars(owner).get(name)) for (owner, name), _ in results]
+    for (owner, name), result in results:
+        if result is None:
+            vars(owner).pop(name, None)
+        else:
+            vars(owner)[name] = result
+    return before
+
+
+def _versions(results: InFront) -> list[int]:
+    if is_dynamo_compiling() or torch.is_inference_mode_enabled():
+        return []
+    return [internals.version_of(result) for _, result in results]
+
+
+def _again_in_backward(results: InFront, output: Any) -> None:
+    """A checkpoint inside a forward runs its part again, and must see the same results."""
+
+    def put_back(_: Any) -> None:
+        _put_in_front(results)
+        internals.at_end_of_pass(partial(_put_in_front, [(weight, None) for weight, _ in results]))
+
+    if tensors := [each for each in leaves_of(output) if is_floating(each) and each.requires_grad]:
+        torch.autograd.graph.register_multi_grad_hook(tensors, put_back, mode="any")
+
+
+def _obstacle(model: nn.Module, weight: Weight, modules: list[nn.Module]) -> str:
+    """A use of the weight that would miss the function's result."""
+    (owner, name), stored = weight, _stored(weight)
+    if not modules:
+        return "no forward in this model reads it. Pass the module that does."
+    if re.search("_(orig|[gv])$", name) and isinstance(
+        vars(owner).get(name.rpartition("_")[0]), Tensor
+    ):
+        return (
+            "a hook computes another weight from it. Make that permanent first (`prune.remove`), "
+            "or use torch.nn.utils.parametrizations."
+        )
+    if any(writes_through_data(each, name) for each in modules):
+        return "a forward writes into it through `.data`. Do that after the optimizer's step."
+    for module in model.modules():
+        for key, value in vars(module).items():
+            if (
+                key[0] != "_"
+                and type(value) in (list, tuple, dict)
+                and any(each is stored for each in leaves_of(value))
+            ):
+                return (
+                    f"`{type(module).__name__}.{key}` holds it too. Use an nn.ParameterList there."
+                )
+    return ""
 
 
 def _like(function: Callable[..., Tensor], weight: Tensor, name: str) -> Tensor:
@@ -187,7 +247,12 @@ def _like(function: Callable[..., Tensor], weight: Tensor, name: str) -> Tensor:
 
 
 def _stored(weight: Weight) -> Tensor:
-    return internals.parameter_table(weight[0])[weight[1]]
+    if (stored := internals.parameter_table(weight[0]).get(weight[1])) is None:
+        raise GradSwapError(
+            f"apply: `{weight[1]}` is no longer a parameter of its {type(weight[0]).__name__}. "
+            "Call remove() before pruning or parametrizing it."
+        )
+    return stored
 
 
 def _uses(module: nn.Module) -> list[tuple[Weight, Applied]]:

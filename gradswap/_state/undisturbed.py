@@ -1,12 +1,15 @@
 """A trial run of the user's code that leaves no trace."""
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from gradswap._arguments.tree import leaves_of, map_leaves
+from gradswap._errors import GradSwapError
 from gradswap._state.reach import Reach
 from gradswap._state.streams import Streams
 
@@ -32,11 +35,30 @@ class Buffers:
 
 @contextmanager
 def undisturbed(function: Any, arguments: Any) -> Iterator[Any]:
-    """Gives copies of the arguments' tensors, and afterwards puts back buffers and random states."""
+    """Gives copies of the arguments' tensors, and afterwards puts back modules' state and random states."""
     reach = Reach(function, [("an argument", each) for each in leaves_of(arguments)])
+    modules = [each for _, root in reach.modules().values() for each in root.modules()]
+    if any(
+        isinstance(each, LazyModuleMixin) and each.has_uninitialized_params() for each in modules
+    ):
+        raise GradSwapError(
+            "A trial run would initialize a lazy module. Call the model once first."
+        )
     buffers, streams = Buffers(reach), Streams(reach)
+    # A neuron's voltage or a cache is a plain attribute, or an item of one.
+    tables: list[Any] = [vars(each) for each in modules]
+    tables += [
+        each
+        for table in tables
+        for each in table.values()
+        if type(each) in (dict, list, OrderedDict)
+    ]
+    contents = [dict(each) if isinstance(each, dict) else list(each) for each in tables]
     try:
         yield map_leaves(lambda each: each.clone() if isinstance(each, Tensor) else each, arguments)
     finally:
         streams.rewind()
+        for table, was in zip(tables, contents, strict=True):
+            table.clear()
+            (table.update if isinstance(table, dict) else table.extend)(was)
         buffers.restore()

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import counted, gradients, oracle, same_bits
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -190,3 +191,47 @@ def test_bad_input_changes_nothing(function, to, message):
 def test_a_second_function_on_one_weight_is_refused(three):
     with pytest.raises(GradSwapError, match="already goes through"):
         apply(three[1], ops.ternary, to="head.weight")
+
+
+class Direct(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        self.weight, self.reentrant = nn.Parameter(torch.randn(4, 4)), reentrant
+
+    def block(self, x):
+        return (x @ self.weight).tanh() @ self.weight
+
+    def forward(self, x):
+        return checkpoint(self.block, x, use_reentrant=self.reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_of_a_method_that_reads_the_weight(reentrant):
+    model, x = Direct(reentrant), torch.randn(3, 4, requires_grad=True)
+    baked = copy.deepcopy(model)
+    apply(baked, ops.ternary, to="weight").bake()
+    apply(model, ops.ternary, to="weight")
+    for each in (model, baked):
+        each(each(x)).square().sum().backward()
+    assert_close(model.weight.grad, baked.weight.grad)
+    assert type(model.weight) is nn.Parameter
+
+
+def test_a_use_that_would_miss_the_function_is_refused():
+    class Clipping(nn.Linear):
+        def forward(self, x):
+            self.weight.data.clamp_(-1, 1)
+            return super().forward(x)
+
+    listed = nn.Linear(2, 2)
+    listed.all = [listed.weight]
+    for model, message in (
+        (prune.random_unstructured(nn.Linear(2, 2), "weight", 0.5), "a hook computes"),
+        (Clipping(2, 2), "through `.data`"),
+        (listed, "`Linear.all` holds it too"),
+    ):
+        with pytest.raises(GradSwapError, match=message):
+            apply(model, ops.ternary, to="weight*")
+    apply(table := nn.Embedding(3, 2, max_norm=0.1), ops.ternary, to="weight")
+    with pytest.raises(GradSwapError, match="changes a weight in place"):
+        table(torch.tensor([1]))

@@ -169,6 +169,28 @@ def coin(self, h):
     return torch.bernoulli(h.sigmoid())  # cut
 
 
+@broken("normal", repairs=False)
+def drawn_around(self, h):
+    return torch.normal(h, h.exp())  # cut
+
+
+@broken("gt")
+def compared_in_place(self, h):
+    return h.gt_(0)  # cut
+
+
+@broken("data", repairs=False)
+def written_into_a_weight(self, h):
+    self.table.data = h.T @ h  # cut
+    return self.table[:3]
+
+
+@broken("data", repairs=False)
+def copied_into_a_weight(self, h):
+    self.table.data.copy_(h.T @ h)  # cut
+    return self.table[:3]
+
+
 @broken("round", total=False)
 def beside_a_skip_connection(self, h):
     return h + (h @ self.table.detach()).round().sin() * 2  # cut
@@ -219,6 +241,19 @@ def detach_tricks_in_other_orders(self, h):
 @healthy
 def true_slopes(self, h):
     return h * h.sign() + (h - h.floor())
+
+
+@healthy
+def load_balancing(self, h):
+    share = F.one_hot(h.topk(2).indices, 4).float().mean((0, 1))
+    return h + (share * h.softmax(-1).mean(0)).sum()
+
+
+@healthy
+def clipped_weights(self, h):
+    self.table.data.clamp_(-1, 1)
+    self.table.data = self.table.data.sign()
+    return h @ self.table
 
 
 @healthy
@@ -348,10 +383,11 @@ def test_a_cut_as_a_key_is_that_line_alone():
 def test_it_leaves_no_trace():
     def middle(self, h):
         self.norm(h.mul_(random.random() + np.random.rand()))
+        self.voltage, self.memory["v"] = h, h
         return F.dropout(h).round()
 
     model, x = Model(middle), torch.randn(3, 4)
-    model.norm = nn.BatchNorm1d(4)
+    model.norm, model.memory = nn.BatchNorm1d(4), {"v": 0.0}
     model.first.weight.grad = grad = torch.ones(4, 4)
     state = {key: each.clone() for key, each in model.state_dict().items()}
     streams = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy(), x.clone()
@@ -359,6 +395,7 @@ def test_it_leaves_no_trace():
         assert find_cuts(lambda x: model(x.add_(1)), x=x)
     assert_close(model.state_dict(), state, rtol=0, atol=0)
     assert model.first.weight.grad is grad and (grad == 1).all() and model.last.weight.grad is None
+    assert model.memory == {"v": 0.0} and not hasattr(model, "voltage")
     assert streams[0].equal(torch.get_rng_state()) and streams[1] == random.getstate()
     assert (streams[2] == np.random.get_state()[1]).all() and x.equal(streams[3])
 
@@ -375,5 +412,7 @@ def test_what_it_cannot_judge_raises():
     with pytest.raises(GradSwapError, match="Return the loss"):
         find_cuts(lambda: layer(x).sum().backward())
     assert layer.weight.grad is None
+    with pytest.raises(GradSwapError, match="lazy module"):
+        find_cuts(nn.LazyLinear(2), x)
     with pytest.raises(GradSwapError, match="reentrant"):
         find_cuts(lambda: checkpoint(layer, x, use_reentrant=True))

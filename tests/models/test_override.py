@@ -100,6 +100,13 @@ def test_a_comparison_used_as_a_number(use):
     agrees(y, use(x > 0.1, x), use(soft, x), x)
 
 
+def test_a_comparison_that_is_converted_or_counted():
+    x = leaf(VALUES)
+    with override({torch.gt: lambda input, other: (input - other).sigmoid()}):
+        y = torch.as_tensor(x > 0, dtype=torch.float) + (x > 0).count_nonzero()
+    agrees(y, (x > 0) + 3.0, x.sigmoid() + x.sigmoid().sum(), x)
+
+
 def test_a_comparison_still_serves_as_a_mask():
     x = leaf(VALUES)
     with override({torch.gt: lambda input, other: (input - other).sigmoid()}):
@@ -121,6 +128,9 @@ def test_a_comparison_still_serves_as_a_mask():
     "choose",
     [
         lambda index, table: table[index],
+        lambda index, table: table[index.long().cpu(), :],
+        lambda index, table: table.T.index_select(1, index).T,
+        lambda index, table: (index[:, None] == torch.arange(4)).float() @ table,
         lambda index, table: F.embedding(index, table),
         lambda index, table: F.one_hot(index, 4).float() @ table,
         lambda index, table: torch.zeros(3, 4).scatter_(1, index[:, None], 1.0) @ table,
