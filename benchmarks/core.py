@@ -223,7 +223,7 @@ def fused():
     race_functions(ways, [x], rounds=1, warm=0)
     upstream = torch.randn_like(x)
     steps = {name: stepper(way, [x], upstream) for name, way in ways.items()}
-    if jax:
+    if jax and x.is_cpu:
         spike = jax.custom_jvp(lambda x: (x > 0).astype(x.dtype))
         spike.defjvp(
             lambda xs, ts: (
@@ -280,7 +280,9 @@ def interfaces():
         detach_trick(step, arctangent),
         detach_trick(step, lambda x: arctangent(x * 1.0)),
     )
-    arrays = detach_trick(lambda x: torch.from_numpy(np.sign(x.detach().numpy())), arctangent)
+    arrays = detach_trick(
+        lambda x: torch.from_numpy(np.sign(x.numpy(force=True))).to(x.device), arctangent
+    )
     pairs = {
         "function": (plain, trick),
         "method": (layer.method, trick),
@@ -468,10 +470,12 @@ def spiking():
         model = Network(spike, width)
         optimizer, x = torch.optim.SGD(model.parameters(), 1e-3), torch.randn(batch, 64)
 
+        labels = torch.arange(batch) % 10
+
         def run():
             model.alpha += 1e-4
             optimizer.zero_grad()
-            (loss := F.cross_entropy(model(x), torch.arange(batch) % 10)).backward()
+            (loss := F.cross_entropy(model(x), labels)).backward()
             optimizer.step()
             return loss
 

@@ -49,6 +49,7 @@ def quantizers():
         torch.tensor([0.1], requires_grad=True),
         torch.full((64,), 0.1, requires_grad=True),
     )
+    zero, zeros = torch.zeros(1), torch.zeros(64)
     quantize = partial(ops.fake_quantize, qmin=-8, qmax=7)
     yield (
         "fake_quantize",
@@ -62,7 +63,7 @@ def quantizers():
         "torch",
         quantize,
         lambda x, scale: torch._fake_quantize_learnable_per_tensor_affine(
-            x, scale, torch.zeros(1), -8, 7, 1.0
+            x, scale, zero, -8, 7, 1.0
         ),
         False,
         scale,
@@ -72,7 +73,7 @@ def quantizers():
         "torch",
         partial(quantize, axis=1),
         lambda x, scales: torch._fake_quantize_learnable_per_channel_affine(
-            x, scales, torch.zeros(64), 1, -8, 7, 1.0
+            x, scales, zeros, 1, -8, 7, 1.0
         ),
         False,
         scales,

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/benchmarks.md: `python benchmarks/run.py [section ...] [--chart FILE]`."""
+"""Prints the tables of docs/benchmarks.md: `python benchmarks/run.py [section ...] [--device cuda]`."""
 
 import argparse
 import os
@@ -35,6 +35,7 @@ def main():
     import operations
     import solvers
     import torch
+    from timing import use_device
 
     sections = {
         each.__name__: each
@@ -44,11 +45,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(sections)}")
     parser.add_argument("--chart", help="where to draw the `fused` section")
+    parser.add_argument("--device", default="cpu", help="for all sections but those on NumPy code")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    print(f"torch {torch.__version__}, float32, one thread")
+    print(f"torch {torch.__version__}, float32, one thread, {arguments.device}")
     for name in arguments.sections or sections:
         torch.manual_seed(0)
+        on_host = sections[name].__module__ in ("black_boxes", "solvers", "numpy_gradients")
+        use_device("cpu" if on_host else arguments.device)
         sections[name]()
     if arguments.chart:
         draw(core.CHART, arguments.chart)

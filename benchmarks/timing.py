@@ -20,13 +20,32 @@ def optional(name):
 
 def race(runners, seconds=0.25, rounds=15, warm=150):
     """The median time of each runner in µs, over rounds that take turns."""
+    device = torch.get_default_device()
+
+    def now():
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    torch.set_default_device(None)  # which slows every operation down
+    try:
+        return _race(runners, seconds, rounds, warm, now)
+    finally:
+        use_device(device)
+
+
+def use_device(device):
+    torch.set_default_device(None if torch.device(device).type == "cpu" else device)
+
+
+def _race(runners, seconds, rounds, warm, now):
     repeats = {}
     for name, run in runners.items():
-        began, calls = time.perf_counter(), 0
-        while calls < 5 or (calls < warm and time.perf_counter() - began < 0.5):
-            start = time.perf_counter()
+        began, calls = now(), 0
+        while calls < 5 or (calls < warm and now() - began < 0.5):
+            start = now()
             run()
-            once, calls = time.perf_counter() - start, calls + 1
+            once, calls = now() - start, calls + 1
         repeats[name] = max(1, round(seconds / rounds / once))
     times = {name: [] for name in runners}
     gc.collect()
@@ -36,10 +55,10 @@ def race(runners, seconds=0.25, rounds=15, warm=150):
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             run = runners[name]
             run()  # lets the allocator settle after the previous runner
-            start = time.perf_counter()
+            start = now()
             for _ in range(repeats[name]):
                 run()
-            times[name].append((time.perf_counter() - start) / repeats[name] * 1e6)
+            times[name].append((now() - start) / repeats[name] * 1e6)
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -88,6 +107,11 @@ def memory(function, inputs):
     step = stepper(function, inputs, upstream)
     for _ in range(5):
         step()
+    if upstream.is_cuda:
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return sum(kept.values()) / 1e6, (torch.cuda.max_memory_allocated() - before) / 1e6
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
         step()
     events = [each for each in run.profiler.kineto_results.events() if each.name() == "[memory]"]

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import gradswap
 from gradswap import (
     GradFrom,
     GradSwapError,
@@ -138,3 +139,67 @@ class Everything(nn.Module):
 
 SURROGATES = "atan clipped_identity fast_sigmoid sigmoid triangle".split()
 ESTIMATORS = "combinatorial finite_difference interpolate smoothed".split()
+
+
+def cube_jacobian(x):
+    return np.diag(3 * x**2)
+
+
+def cube_jvp(tangent, x):
+    return 3 * x**2 * tangent
+
+
+def cube_residual(solution, x):
+    return solution**3 - x
+
+
+def by_output(x, *, output):
+    return x * output
+
+
+class Doubling(gradswap.Rule):
+    def vjp(self, call, grad_output, wanted):
+        return dict.fromkeys(wanted, 2 * grad_output)
+
+
+class Later(nn.Module):
+    """The public callables that 0.2.0 added."""
+
+    def __init__(self):
+        super().__init__()
+        differences = estimators.finite_difference
+        self.parts = [
+            grad_from(gradswap.autodiff, numpy=True)(cube),
+            grad_from(gradswap.autodiff(max_calls=50))(np.tanh),
+            grad_from(gradswap.implicit(cube_residual))(np.cbrt),
+            grad_from(gradswap.jacobian(cube_jacobian), numpy=True)(cube),
+            grad_from(vjp(cube_vjp, jvp=cube_jvp))(cube),
+            grad_from(Doubling())(torch.round),
+            grad_from(by_output)(torch.sign),
+            grad_from(differences(radius=0, retries=1), numpy=True)(cube),
+            grad_from(differences(sparsity=np.eye(3, dtype=bool), method="complex"), numpy=True)(
+                cube
+            ),
+            ops.quantize,
+            ops.ternary,
+            grad_from(torch.sin)(ops.quantize),
+            grad_from(torch.sin)(ops.ternary),
+        ]
+        self.layer = nn.Linear(3, 3)
+        self.handle = gradswap.apply(
+            self.layer, functools.partial(ops.quantize, bits=3), to="weight"
+        )
+        self.uncalled = [
+            *[
+                gradswap.apply,
+                gradswap.find_cuts,
+                gradswap.override,
+                gradswap.Rule,
+                ops.sample_onehot,
+            ],
+            grad_from(estimators.smoothed(bounds=(0, 1), retries=2))(np.floor),
+            grad_from(estimators.combinatorial(bounds=(0, None)))(np.signbit),
+        ]
+
+    def forward(self, x):
+        return torch.stack([part(x) for part in (*self.parts, self.layer)])

@@ -219,8 +219,8 @@ def _obstacle(model: nn.Module, weight: Weight, modules: list[nn.Module]) -> str
             "a hook computes another weight from it. Make that permanent first (`prune.remove`), "
             "or use torch.nn.utils.parametrizations."
         )
-    if any(writes_through_data(each, name) for each in modules):
-        return "a forward writes into it through `.data`. Do that after the optimizer's step."
+    if owner in modules and writes_through_data(owner, name):
+        return "its forward writes into it through `.data`. Do that after the optimizer's step."
     for module in model.modules():
         for key, value in vars(module).items():
             if (

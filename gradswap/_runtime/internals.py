@@ -301,13 +301,14 @@ def is_requested(node: Any) -> bool:
         return True
 
 
-def at_end_of_pass(callback: Callable[[], None]) -> None:
+def at_end_of_pass(callback: Callable[[], Any]) -> None:
     """Run this when the running backward pass has finished, and each pass that it is nested in."""
 
     def finish() -> None:
         outer = _C._current_autograd_node()
         if outer is None:
-            return callback()
+            callback()
+            return
 
         # Reentrant checkpointing runs a pass inside a node of the real one.
         def resume(*_: Any) -> None:

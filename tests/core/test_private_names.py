@@ -272,3 +272,25 @@ def test_what_surrounds_a_call():
     checkpointed = lambda f: lambda x: checkpoint(f, x, use_reentrant=False)
     assert callable(inside(checkpointed, lambda _: internals.checkpoint_frame()).recompute_fn)
     assert internals.checkpoint_frame() is None
+
+
+def test_copy_on_write():
+    x = torch.ones(9)
+    copy, part = internals.copy_on_write(x), internals.copy_on_write(x[:2])
+    assert torch._C._is_cow_tensor(copy) and part.untyped_storage().nbytes() == 8
+    x.data.zero_()
+    array = x.numpy()
+    later = internals.copy_on_write(x)
+    x.add_(2)
+    assert copy.all() and array.all() and not later.any()
+
+
+def test_a_hollow_tensor_reports_any_use_of_its_data():
+    class Hollow(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, *_, **__):
+            raise LookupError(func)
+
+    with internals.without_function_modes(), pytest.raises(LookupError, match="sin"):
+        internals.hollow_tensor(Hollow).sin()
+    assert internals.version_getter(x := torch.ones(1).add_(1)) == internals.version_of(x) == 1

@@ -14,7 +14,7 @@ import cloudpickle
 import pytest
 import torch
 from helpers import leaf
-from stored_models import Everything, WithLambdas, binarize, cube, cube_vjp, results
+from stored_models import Everything, Later, WithLambdas, binarize, cube, cube_vjp, results
 from torch.testing import assert_close
 
 from gradswap import GradSwapError, estimators, grad_from, jacobian, storage, vjp
@@ -103,7 +103,7 @@ def test_files_from_the_future_are_refused():
 
 def test_pickles_name_public_paths_only():
     written = [vjp(cube_vjp, jvp=cube_vjp), jacobian(cube)]
-    things = Everything(), WithLambdas(), [grad_from(rule)(cube) for rule in written]
+    things = Everything(), Later(), WithLambdas(), [grad_from(rule)(cube) for rule in written]
     modules = re.findall(rb"c(gradswap[\w.]*)\n(\w+)", pickle.dumps(things, protocol=2))
     assert len(modules) > 30
     assert not [each for each in modules if b"._" in b".".join(each)]
