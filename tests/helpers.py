@@ -79,10 +79,11 @@ def derived_programs():
     programs, pending = [], list(roots.values())
     while pending:
         step = pending.pop()
-        pending += getattr(step, "next", {}).values()
+        pending += step.values() if isinstance(step, dict) else ()
+        pending += [*step.next.values(), *step.ends.values()] if hasattr(step, "ends") else ()
         for table in step.derived.tables.values() if hasattr(step, "derived") else ():
             programs += [each for alike in table.programs.values() for each in alike if each.graph]
-    return programs
+    return list({id(each): each for each in programs}.values())
 
 
 def derived_count():

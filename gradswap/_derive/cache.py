@@ -3,7 +3,6 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -74,16 +73,13 @@ class Derived:
 
     def _table_for(self, numbers: list[Any], known: Any) -> tuple[Any, "Table", list[Tensor]]:
         changed = {
-            self.numbers[at][0] for at, each in enumerate(known or ()) if each != numbers[at]
+            step
+            for (step, _), was, now in zip(self.numbers, known or (), numbers, strict=False)
+            if was != now
         }
-        # A call such as `clamp` takes either numbers or tensors.
-        varying = self.varying = tuple(
-            [
-                at
-                for at, (step, _) in enumerate(self.numbers)
-                if step in changed or at in self.varying
-            ]
-        ) * (not self.by_value)
+        # A call such as `clamp` takes either numbers or tensors, so all of one step's change together.
+        more = [at for at, (step, _) in enumerate(self.numbers) if step in changed]
+        varying = self.varying = () if self.by_value else tuple(sorted({*self.varying, *more}))
         key = tuple([None if at in varying else each for at, each in enumerate(numbers)])
         if len(self.tables) > _VARIANTS:
             self.tables.clear()
@@ -179,9 +175,12 @@ class Table:
             return derived.recompute(values, filled[:count], filled[count:], wanted)
 
         self.traces += 1
-        graph = None
-        with suppress(*(TypeError, RuntimeError) * bool(scalars)):
+        try:
             gradients, graph = trace(function, [*present, *scalars])
+        except (TypeError, RuntimeError):  # a fault of the tape's own comes again below
+            graph = None
+        if graph is not None and _widens_a_half(graph, len(scalars)):
+            graph = None
         if graph is None:
             if scalars:
                 derived.by_value, derived.last = True, (None, None, [])
@@ -218,12 +217,26 @@ class Entry:
         if self.work_left < 0 and not _is_capturing(inputs[0]) and _tracing.acquire(blocking=False):
             try:
                 self.run = self.plain
-                with suppress(*[Exception] * (not self.insists)):
-                    self.run = fuse.fused(self.graph, list(inputs))
+                self.run = fuse.fused(self.graph, list(inputs))
+            except Exception:
+                if self.insists:
+                    raise
             finally:
                 _tracing.release()
             return self.run(*inputs)
         return self.plain(*inputs)
+
+
+def _widens_a_half(graph: fx.Graph, count: int) -> bool:
+    """Whether one of the last inputs meets a 0-d tensor of half precision, which a number would not widen."""
+    scalars = graph.find_nodes(op="placeholder")[::-1][:count]
+    beside = [
+        each.meta.get("tensor")
+        for node in scalars
+        for user in node.users
+        for each in user.all_input_nodes
+    ]
+    return any(meta and not meta.shape and meta.dtype.itemsize < 4 for meta in beside)
 
 
 def _never(*_: Any) -> bool:

@@ -4,30 +4,30 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, get_default_dtype, strided
+from torch import get_default_dtype, strided
 
 from gradswap._arguments.outputs import StandIns
 from gradswap._arguments.plan import PLAIN_TENSORS, RulePlan
 from gradswap._eager.function import Node
+from gradswap._eager.outcomes import Outcomes
 from gradswap._eager.recorded import record
-from gradswap._eager.replay import Replay
 from gradswap._eager.taped import TapedRun
 from gradswap._errors import GradSwapError
-from gradswap._protocol.flat_call import Backward, FlatCall
+from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import Layer
 from gradswap._runtime import internals
 from gradswap._runtime.context import PLAIN, Context, is_unusual
 from gradswap._runtime.internals import saved_tensor_hooks
-from gradswap._runtime.witness import SMALL
 from gradswap._state.code import scan
 from gradswap._state.reach import Reach
+from gradswap._state.streams import Streams
 from gradswap._tape.placeholders import Unseen
 from gradswap._tape.recording import Recording
 from gradswap._tape.steps import Step, Verdict, roots
 
 _PAUSE = 31  # calls that are recorded outright after one that ended in doubt
-_MAX_OUTCOMES = 64
-_OPAQUE = "uses a hand-written Function, a transform or compiled code"
+_MAY_RESTART = frozenset("as_tensor asarray func map submit tensor vmap".split())
+_OPAQUE = "uses a hand-written Function, a transform, a conversion or compiled code"
 
 _idle: list[Recording] = []
 
@@ -45,15 +45,13 @@ class _History:
         # Seen now, such code saves starting a run again, which would repeat its side effects.
         reach = Reach(function, call.objects())
         found = [slot.value for slot in reach.slots] + [each for _, each in reach.objects.values()]
-        self.is_opaque = any(map(_is_opaque, (function, *found)))
-        self.outcomes: dict[Any, tuple[Replay, Backward, list[Tensor]]] = {}
-
-    def remember(self, key: Any, replay: Replay, backward: Backward, made: list[Tensor]) -> None:
-        """A repeatable stand-in need not run again for a call with this key."""
-        if not any([each.requires_grad or each.numel() > SMALL for each in made]):
-            if len(self.outcomes) >= _MAX_OUTCOMES:
-                self.outcomes.clear()
-            self.outcomes[key] = replay, backward, made
+        acts = any(
+            each.has_side_effects or each.writes_in_place for each in reach.functions.values()
+        )
+        may_restart = not _MAY_RESTART.isdisjoint(reach.names)
+        self.is_opaque = (acts and may_restart) or any(map(_is_opaque, (function, *found)))
+        self.is_new = True
+        self.outcomes = Outcomes()
 
 
 def _is_opaque(value: Any) -> bool:
@@ -93,27 +91,28 @@ def defer(call: FlatCall, layer: Layer, part: RulePlan) -> Node | StandIns | Non
         kind += tensor.dtype, tensor.device, tensor.requires_grad
     root = roots.get(kind) or roots.setdefault(kind, Step(None, (), Verdict()))
 
-    run = TapedRun(call, layer, part)
+    run, outcomes = TapedRun(call, layer, part), history.outcomes
     key: tuple[Any, ...] = ()
-    if (
-        not part.mutable
-        and not layer.spec.reads_output
-        and (capture := layer.capture()).is_repeatable
-    ):
+    is_arithmetic = not part.mutable and (capture := layer.capture()).is_arithmetic
+    if is_arithmetic and not outcomes.varies and not layer.spec.reads_output:
         key = root, capture, call.exact, call.plan.key
         for tensor in arguments:
             key += tensor.shape, tensor.stride()
         for leaf in part.others:
             key += leaves[leaf], repr(leaves[leaf])  # since 0 == False == -0.0
-        if (outcome := history.outcomes.get(key)) is not None:
-            replay, backward, constants = outcome
-            return run.node(replay, backward, arguments, [*map(run.keep, arguments), *constants])
+        if (outcome := outcomes.known.get(key)) is not None:
+            return run.node(outcome, arguments, [*map(run.keep, arguments), *outcome.constants])
 
-    # Under a checkpoint, the second run must save what the first did, whatever came between.
+    # A checkpoint's second run must take the route of its first, whatever state has changed since.
     run.hooks = saved_tensor_hooks(True)
+    if run.hooks and not is_arithmetic and internals.is_checkpoints(run.hooks):
+        return record(call, layer, part)
     if history.pause and history.doubted is root and not run.hooks:
         history.pause -= 1
         return record(call, layer, part)
+
+    watches = history.is_new or run.hooks or (key and key in outcomes.seen_once)
+    streams, history.is_new = Streams(layer.capture()) if watches else None, False
     try:
         recording = _idle.pop()
     except IndexError:
@@ -121,18 +120,20 @@ def defer(call: FlatCall, layer: Layer, part: RulePlan) -> Node | StandIns | Non
     try:
         source = run.on(recording, recording.start(root, context, arguments, run))
     except (Unseen, Exception) as error:
-        is_own = recording.doubt or isinstance(error, GradSwapError)
+        is_own = not recording.is_lost and (recording.doubt or isinstance(error, GradSwapError))
         recording.end()
         if is_own:  # no placeholder is to blame
             raise
     else:
         if recording.doubt:
             history.doubt, history.doubted, history.pause = recording.doubt, root, _PAUSE
-        elif key and type(source) is tuple:
-            history.remember(key, run.replay, source[2], recording.inputs[len(part.tensors) :])
+        elif key and not recording.read_attribute:
+            outcomes.add(key, run.outcome, bool(streams and streams.moved()))
         recording.end()
         _idle.append(recording)
         return source
+    if streams is not None:
+        streams.rewind()
     source = record(call, layer, part)
     history.is_opaque = True
     return source

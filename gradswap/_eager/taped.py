@@ -9,24 +9,25 @@ from gradswap._arguments.outputs import SINGLE, StandIns, rebuild, zero_stand_in
 from gradswap._arguments.plan import RulePlan
 from gradswap._arguments.tree import align
 from gradswap._eager.function import CheapCopies, Copies, Node
+from gradswap._eager.outcomes import Outcome
 from gradswap._eager.recorded import attached, may_change, wrote_into_argument
 from gradswap._eager.replay import Replay
 from gradswap._protocol.call import BaseCall
-from gradswap._protocol.flat_call import Backward, FlatCall
+from gradswap._protocol.flat_call import FlatCall
 from gradswap._protocol.layer import Layer
 from gradswap._protocol.stand_ins import isolated
 from gradswap._runtime.internals import copy_on_write
 from gradswap._runtime.witness import SMALL
-from gradswap._tape.placeholders import Placeholder
+from gradswap._tape.placeholders import Placeholder, Unseen
 from gradswap._tape.recording import Recording
 from gradswap._tape.steps import Tape
 
 
 class TapedRun:
-    __slots__ = ("call", "hooks", "is_private", "is_small", "layer", "part", "replay")
+    __slots__ = ("call", "hooks", "is_private", "is_small", "layer", "outcome", "part")
 
     hooks: object
-    replay: Replay
+    outcome: Outcome
 
     def __init__(self, call: FlatCall, layer: Layer, part: RulePlan) -> None:
         self.call, self.layer, self.part = call, layer, part
@@ -36,7 +37,9 @@ class TapedRun:
         if tensor.numel() <= SMALL:
             return tensor.clone()
         self.is_small = False
-        if may_change(tensor, self.call, self.layer):
+        # Beside a function that reads no state, large data is left to torch's check.
+        is_data = not tensor.requires_grad and self.layer.is_closed(self.part.mutable)
+        if not is_data and may_change(tensor, self.call, self.layer):
             return copy_on_write(tensor)
         self.is_private = False
         return tensor
@@ -61,9 +64,11 @@ class TapedRun:
         call, layer, part = self.call, self.layer, self.part
         result = layer.rule.stand_in(BaseCall(self._with(placeholders), part, layer.function))
         placeholders.clear()
+        if recording.is_lost:  # and the stand-in caught the exception
+            raise Unseen
         if not recording.doubt:
             slots = self._slots(recording, result)
-            replay = slots and (recording.step.next.get(slots) or self._replay(recording, slots))
+            replay = slots and (recording.step.ends.get(slots) or self._replay(recording, slots))
             if not replay:
                 recording.settle("returns a constant, None or another shape for an output")
             elif (changed := recording.changed()) and not self._are_spare(recording, changed):
@@ -71,8 +76,10 @@ class TapedRun:
             else:
                 del result  # so that whatever still holds a placeholder is the user's
                 if not recording.has_leaked():
-                    self.replay, backward = replay, partial(replay.backward, recording.numbers)
-                    return self.node(replay, backward, recording.originals, recording.inputs)
+                    self.outcome = Outcome(
+                        replay, recording.numbers, recording.inputs[len(part.tensors) :]
+                    )
+                    return self.node(self.outcome, recording.originals, recording.inputs)
                 values = recording.settle("stores a value that it computes")
                 result = rebuild(
                     call.layout, [None] * len(call.results), [values[at] for at in slots]
@@ -127,14 +134,19 @@ class TapedRun:
             part.title,
             self.layer.traits.fuse,
         )
-        return recording.step.next.setdefault(slots, replay)
+        return recording.step.ends.setdefault(slots, replay)
 
     def node(
-        self, replay: Replay, backward: Backward, originals: list[Tensor], saved: list[Tensor]
+        self, outcome: Outcome, originals: list[Tensor], saved: list[Tensor]
     ) -> Node | StandIns:
+        replay = outcome.replay
         if not replay.variables:
             readers = [self.layer.function, *[self.call.leaves[leaf] for leaf in self.part.others]]
             return zero_stand_ins(self.call.outputs, [], readers)
         if self.is_private:
             saved = (CheapCopies if self.is_small and replay.has_served_all else Copies)(saved)
-        return [*map(originals.__getitem__, replay.variables)], saved, backward
+        return (
+            [*map(originals.__getitem__, replay.variables)],
+            saved,
+            partial(replay.backward, outcome.numbers),
+        )

@@ -139,6 +139,16 @@ def checkpoint_frame() -> Any:
     return next((each for each in held if type(each).__name__ == "_CheckpointFrame"), None)
 
 
+def is_checkpoints(hooks: Any) -> bool:
+    """Whether these saved-tensor hooks are those of a non-reentrant checkpoint, in either run."""
+    return getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def has_one_owner(tensor: Tensor) -> bool:
+    """Whether nothing but its Python object holds it: no view, and no graph."""
+    return _owners(tensor) == 1
+
+
 def fx_tracing() -> bool:
     return torch.fx._symbolic_trace.CURRENT_PATCHER is not None
 
@@ -174,11 +184,13 @@ def hollow_tensor(kind: Any) -> Any:
 def copy_on_write(tensor: Tensor) -> Tensor:
     """A clone that shares the memory until either is written, where that is safe; else a plain one.
 
-    NumPy's views, which make a storage fixed, and CUDA's streams would not follow it to new memory.
+    A write then moves the tensor. Other holders of its memory, such as NumPy, DLPack and CUDA's
+    streams, would not follow, and a storage that was shared in this way can no longer grow.
     """
-    if tensor.is_cpu and tensor.layout is strided:
+    if tensor.is_cpu and tensor.grad_fn is not None:
         storage = tensor.untyped_storage()
-        if storage.resizable() and storage.nbytes() <= tensor.nbytes:
+        is_alone = _storage_users(storage._cdata) == (2 if tensor._base is None else 3)
+        if is_alone and storage.resizable() and storage.nbytes() <= tensor.nbytes:
             with suppress(RuntimeError):  # pinned or shared memory
                 return tensor._lazy_clone()
     return tensor.clone()

@@ -1,6 +1,5 @@
 """A function with the variables that it reads, kept from one call to the next."""
 
-import re
 from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -9,16 +8,14 @@ from gradswap._state.reach import Reach, Slot, is_foundations
 from gradswap._state.restore import Restored
 
 _WAYS_OUT = frozenset(["__import__", "eval", "exec", "globals", "vars"])
-_RANDOM = re.compile(
-    "bernoulli|cauchy|distributions|dropout|empty|exponential|geometric|getattr|gumbel|init|input|"
-    "load|multinomial|normal$|normal_|open|poisson|print|rand|rrelu|seed|uniform"
-)
+_INPUT_AND_OUTPUT = ("input", "open", "print")
+_LIBRARIES = ("functools", "math", "numpy", "operator", "torch")
 
 
 class Capture(Reach):
     """The function is *closed* if it reads nothing but other functions and immutable values.
 
-    It is *repeatable* if it also does the same on each call with the same arguments.
+    It is *arithmetic* if those also lead to no clock, file or generator of its own.
     """
 
     def __init__(self, function: Any) -> None:
@@ -32,8 +29,8 @@ class Capture(Reach):
                 for code in self.functions.values()
             )
         )
-        self.is_repeatable = self.is_closed and all(map(_is_arithmetic, self.slots))
-        self.is_repeatable &= not any(map(_RANDOM.search, self.names))
+        self.is_arithmetic = self.is_closed and all(map(_is_arithmetic, self.slots))
+        self.is_arithmetic &= "random" not in self.names
         self._pin()
 
     def _pin(self) -> None:
@@ -69,13 +66,12 @@ def _always() -> bool:
 
 
 def _is_arithmetic(slot: Slot) -> bool:
-    """Whether it leads to no clock, file or generator."""
     value = slot.value
     if not isinstance(value, ModuleType) and not callable(value):
-        return not _RANDOM.fullmatch(slot.path)  # which may be a builtin's name
+        return slot.path not in _INPUT_AND_OUTPUT  # a builtin has no value here
     home = (
         value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "numpy")
     )
-    is_known = str(home).partition(".")[0] in ("math", "numpy", "torch", "functools", "operator")
-    is_read = type(value) is FunctionType and not is_foundations(home)
-    return is_read or (is_known and not _RANDOM.search(getattr(value, "__name__", "")))
+    if type(value) is FunctionType and not is_foundations(home):
+        return True  # its own slots tell
+    return str(home).partition(".")[0] in _LIBRARIES and "random" not in str(home)

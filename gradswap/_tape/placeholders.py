@@ -30,24 +30,29 @@ class Placeholder(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not args or type(first := args[0]) is not Placeholder:
-            first = next(each for each in leaves_of((args, kwargs)) if type(each) is Placeholder)
+        first = args[0] if args and type(args[0]) is Placeholder else _first((args, kwargs))
         return first.recording.note(func, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
-        raise Unseen
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise _first((args, kwargs)).recording.lost()
 
-    def become(self, value: Tensor) -> "Placeholder":
-        """Turn into the value, for all who hold this object. The result is a new placeholder."""
-        alias: Any = value.view_as(value)
-        torch.utils.swap_tensors(self, alias)
-        return alias
+    def __getattr__(self, name: str) -> Any:
+        return self.recording.attribute(self.slot, name)
+
+    def become(self, value: Tensor) -> None:
+        """Change places with the value, for all who hold either object."""
+        torch.utils.swap_tensors(self, value)
+
+
+def _first(arguments: Any) -> Placeholder:
+    return next(each for each in leaves_of(arguments) if type(each) is Placeholder)
 
 
 def _shortcut(method: Callable[..., Any]) -> Callable[..., Any]:
     def noted(*args: Any, **kwargs: Any) -> Any:
-        if count_function_modes():
+        # It may have become real while the other arguments were worked out.
+        if count_function_modes() or type(args[0]) is not Placeholder:
             return method(*args, **kwargs)
         return args[0].recording.note(method, args, kwargs)
 

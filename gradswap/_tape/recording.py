@@ -4,6 +4,7 @@ Whatever touches no placeholder runs at once, as usual, and a tensor that meets 
 input. At the first doubt the placeholders turn into real tensors, and the run goes on under autograd.
 """
 
+from threading import get_ident
 from typing import Any, Protocol
 
 import numpy as np
@@ -62,6 +63,7 @@ class _Cases(dict[Any, Step]):
 
     def __init__(self, verdict: Verdict) -> None:
         self.by_numbers, self.by_layout = verdict.scalar is None, verdict.by_layout
+        self.steps: dict[Any, Step] = {}  # layouts with one verdict share a step, and so a tape
 
 
 class Recording:
@@ -88,7 +90,8 @@ class Recording:
         self.originals, self.inputs = arguments, [*map(owner.keep, arguments)]
         self.versions, self.numbers = [*map(version_of, arguments)], []
         self.count = self.arguments = count = len(arguments)
-        self.autocast = context.autocast
+        self.autocast, self.thread = context.autocast, get_ident()
+        self.is_lost = self.read_attribute = False
         if count > len(self.placeholders):
             self._grow(count)
         return self.placeholders[:count]
@@ -100,8 +103,8 @@ class Recording:
                 "An approximation stored this tensor in a run that had to start again. "
                 "Pass defer=False."
             )
-        if not forward_grad_enabled():
-            raise Unseen
+        if not forward_grad_enabled() or get_ident() != self.thread:
+            raise self.lost()
         known, call = len(numbers), [function, is_grad_enabled(), (*kwargs,) if kwargs else ()]
         try:
             for each in (*args, *kwargs.values()) if kwargs else args:
@@ -126,9 +129,9 @@ class Recording:
                 self._grow(self.count)
             return self.placeholders[slot]
         elif function in _QUERIES:
-            answer = self._answer(function, args, kwargs or {}, spelled, known)
-            if not self.doubt:
-                return answer
+            if args:
+                return self._answer(function, args, kwargs or {}, spelled, known)
+            self.settle("passes a tensor by keyword")
         elif found := self._find(spelled, known):
             self.step, self.count = found, (slot := self.count) + found.verdict.results
             pack = found.verdict.pack
@@ -141,7 +144,7 @@ class Recording:
             return value.slot
         if isinstance(value, Tensor) and is_ordinary(value) and not value.is_inference():
             if intercepted():
-                raise Unseen
+                raise self.lost()
             self.originals.append(value)
             self.inputs.append(self.owner.keep(value))
             self.versions.append(version_of(value))
@@ -164,15 +167,16 @@ class Recording:
         if type(cases) is _Cases:
             found = cases.get(self._case(cases, numbers))
         if found is None:
-            verdict = self._judge(call, len(cases or ()))
+            verdict = self._judge(call, len(step.next if cases is None else cases))
             if self.doubt:
                 return None
             if cases is None and (verdict.by_layout or (numbers and verdict.scalar is None)):
                 cases = step.next[call] = _Cases(verdict)
-            # Layouts with one verdict share their step, and so their tape.
-            twin = call if cases is None else (call, numbers * (verdict.scalar is None), verdict)
-            found = step.next.setdefault(twin, Step(step, call, verdict))
-            if cases is not None:
+            found = Step(step, call, verdict)
+            if cases is None:
+                found = step.next.setdefault(call, found)
+            else:
+                found = cases.steps.setdefault((cases.by_numbers and numbers, verdict), found)
                 cases[self._case(cases, numbers)] = found
         if found.verdict.doubt:
             self.settle(found.verdict.doubt)
@@ -188,7 +192,7 @@ class Recording:
 
     def _judge(self, call: Spelled, cases: int) -> Verdict:
         if intercepted():
-            raise Unseen
+            raise self.lost()
         if self.step.depth >= _MAX_DEPTH or cases >= _MAX_CASES:
             self.settle(_RESTLESS)
             return Verdict()
@@ -202,16 +206,27 @@ class Recording:
         """For a question about a shape, dtype or device, which is no part of the tape."""
         slot, numbers = call[3], tuple(self.numbers[known:])
         del self.numbers[known:]
-        if not args:
-            return self.settle("passes a tensor by keyword")
         if slot < self.arguments:
             return function(self.originals[slot], *args[1:], **kwargs)
-        answers = self.step.next.setdefault((call, numbers), {})
-        if (layout := self._layout()) not in answers:
+        answers, question = self.step.answers, (call, numbers, self._layout())
+        if question not in answers:
             if len(answers) >= _MAX_CASES:
-                return self.settle(_RESTLESS)
-            answers[layout] = function(self.tried().values[slot], *args[1:], **kwargs)
-        return answers[layout]
+                self.settle(_RESTLESS)
+                return function(*args, **kwargs)
+            answers[question] = function(self.tried().values[slot], *args[1:], **kwargs)
+        return answers[question]
+
+    def attribute(self, slot: int, name: str) -> Any:
+        """One that the user put on a tensor, such as `weight.scale`."""
+        if self.step is None or slot >= self.arguments:
+            raise AttributeError(f"'Tensor' object has no attribute '{name}'")
+        self.read_attribute = True
+        return getattr(self.originals[slot], name)
+
+    def lost(self) -> Unseen:
+        """The run must start again. If it catches this, its next call gets another."""
+        self.is_lost, self.thread = True, 0
+        return Unseen()
 
     def tried(self) -> Trial:
         """A trial that has run all steps so far."""
@@ -244,14 +259,16 @@ class Recording:
         """Make the calls so far, and turn each placeholder into its value. It gives those values."""
         # The calls so far belong to no transform or checkpoint that the run has entered since.
         if intercepted() or saved_tensor_hooks(True) != self.owner.hooks:
-            raise Unseen
-        with internals.without_function_modes(), torch.enable_grad():
-            values = self.context.run(self._play)
+            raise self.lost()
         self.doubt = doubt
-        return values
+        with internals.without_function_modes(), torch.enable_grad():
+            return self.context.run(self._play)
 
     def _play(self) -> list[Tensor]:
-        inputs, changed = self.owner.prepare(self.inputs[: self.arguments]), self.changed()
+        steps, changed = self.step.path(), self.changed()
+        inputs = self.owner.prepare(self.inputs[: self.arguments])
+        # A later write into `buffer.to(x)` must reach the buffer.
+        shares = any(step.verdict.shares for step in steps)
         for at in range(self.arguments, len(self.inputs)):
             original, kept = self.originals[at], self.inputs[at]
             if at in changed and kept is original:
@@ -259,15 +276,19 @@ class Recording:
                     f"An approximation changed a tensor of shape {tuple(kept.shape)} in place after "
                     "it had used it. Change it out of place, or pass defer=False."
                 )
-            inputs.append(kept if at in changed else original)
-        player, done = Player(inputs, self.arguments, self.numbers), 0
-        for step in (None, *self.step.path()):
-            if step is not None:
-                player.play(step.call)
-            for slot in range(done, done := len(player.values)):
-                held = self.placeholders[slot]
-                self.placeholders[slot], player.values[slot] = (
-                    held.become(player.values[slot]),
-                    held,
-                )
+            inputs.append(original if shares and at not in changed else kept)
+        player = Player(inputs, self.arguments, self.numbers)
+        self._make_real(player.values, 0, False)
+        for step in steps:
+            first = len(player.values)
+            player.play(step.call)
+            self._make_real(player.values, first, not step.verdict.shares)
         return player.values
+
+    def _make_real(self, values: list[Tensor], first: int, are_ours: bool) -> None:
+        for slot in range(first, len(values)):
+            held, value = self.placeholders[slot], values[slot]
+            is_new = are_ours and not any(value is each for each in values[:slot])
+            spare = value if is_new and internals.has_one_owner(value) else value.view_as(value)
+            held.become(spare)
+            values[slot], self.placeholders[slot] = held, spare

@@ -19,7 +19,7 @@ from gradswap._runtime.internals import set_grad_enabled
 
 Spelled = tuple[Any, ...]
 
-_MAX_STEPS = 50_000
+_MAX_STEPS = 20_000
 
 
 class Verdict(NamedTuple):
@@ -30,6 +30,7 @@ class Verdict(NamedTuple):
     pack: Callable[[list[Any]], Any] | None = None  # None for a single tensor
     scalar: torch.dtype | None = None  # its numbers may change, and be 0-d tensors of this dtype
     by_layout: bool = False  # the verdict holds only for these shapes and strides
+    shares: bool = False  # a result is a tensor from outside, or a view of one
     elastic: bool = True  # it runs the same operators at any size
 
 
@@ -41,8 +42,9 @@ class Step:
     def __init__(self, parent: "Step | None", call: Spelled, verdict: Verdict) -> None:
         self.parent, self.call, self.verdict = parent, call, verdict
         self.depth: int = parent.depth + 1 if parent else 0
-        # By call: a step, or several if numbers or layouts matter. By output slots: a tape's end.
-        self.next: dict[Any, Any] = {}
+        self.next: dict[Spelled, Any] = {}  # a step, or several if numbers or layouts matter
+        self.answers: dict[Any, Any] = {}  # to questions about shapes, by call and layout
+        self.ends: dict[tuple[int, ...], Any] = {}  # the backward of a tape, by its outputs' slots
         self.is_simple = not verdict.doubt and verdict.pack is None
         Step.made += 1
         if Step.made % _MAX_STEPS == 0:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from gradswap._arguments.plan import PLAIN_TENSORS
 from gradswap._runtime import internals
@@ -23,7 +24,11 @@ _ELASTIC = _LIKE_POINTWISE | frozenset(
     """_log_softmax _softmax _unsafe_view addmm amax amin bmm clone detach expand linalg_vector_norm mean
     mm ones_like permute promote_types std sum t transpose unsqueeze var view zeros_like""".split()
 )
-_FLAGS = ("backward", "detach_", "grad", "requires_grad_", "retain_grad", "__set__")
+# These set a flag, follow a setting or read values, and no operator shows it.
+_UNSEEN = frozenset(
+    """__set__ backward detach_ grad multi_head_attention_forward requires_grad_ retain_grad
+    scaled_dot_product_attention tensor_split""".split()
+)
 
 
 class _Doubt(Exception):
@@ -36,7 +41,7 @@ class Trial:
     def __init__(
         self, inputs: list[Tensor], count: int, numbers: list[Any], context: Context
     ) -> None:
-        self._originals, self._context, self._depth = inputs, context, 0
+        self._originals, self._count, self._context, self._depth = inputs, count, context, 0
         self._copies: list[Tensor] = []
         self._player = self._hidden(lambda: Player(_copied(inputs, self._copies), count, numbers))
         self.values = self._player.values
@@ -60,7 +65,7 @@ class Trial:
         name = function.__self__.__name__ if name == "__get__" else name
         home = getattr(function, "__module__", None) or "torch"
         is_foreign = home.partition(".")[0] not in ("torch", "gradswap")
-        if name in _FLAGS or is_foreign or type(function).__name__.startswith("Script"):
+        if name in _UNSEEN or is_foreign or type(function).__name__.startswith("Script"):
             return Verdict(f"uses `{name}`")
 
         def play() -> Any:
@@ -85,8 +90,15 @@ class Trial:
             scalar=reduce(torch.promote_types, watch.dtypes, torch.float32)
             if is_pointwise and watch.dtypes
             else None,
-            by_layout=several or watch.writes,
-            elastic=watch.names <= _ELASTIC | {"pointwise"},
+            by_layout=several or watch.writes or not all([each.numel() for each in results]),
+            shares=self._hidden(
+                lambda: (
+                    not {*map(_memory, results)}.isdisjoint(
+                        map(_memory, self._copies[self._count :])
+                    )
+                )
+            ),
+            elastic=watch.names <= _ELASTIC | {"pointwise"} and not _has_bounds(call[3:]),
         )
 
     def _wrote_into_input(self) -> bool:
@@ -107,6 +119,21 @@ class Trial:
                 found.add(id(getattr(node, "variable", None)))
                 pending += [each for each, _ in node.next_functions]
         return [at for at, copy in enumerate(self._copies) if id(copy) in found]
+
+
+def _memory(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _has_bounds(items: Sequence[Any]) -> bool:
+    """torch skips a slice that covers its axis, as it may at this size and not at another."""
+    return any(
+        any(part[:2] != (None, None) for part in item[1:] if type(part) is tuple)
+        if item[0] is slice
+        else _has_bounds(item[1:])
+        for item in items
+        if type(item) is tuple and item[0] in (slice, tuple, list)
+    )
 
 
 def _copied(tensors: list[Tensor], copies: list[Tensor]) -> Iterator[Tensor]:

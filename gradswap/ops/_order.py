@@ -60,11 +60,11 @@ def topk_mask(x: Tensor, k: int, dim: int = -1) -> Tensor:
 
 def _whole(x: Any) -> Tensor:
     """A DTensor has no rules for scans, so each rank works on all of it."""
-    return x.full_tensor() if hasattr(x, "full_tensor") else x
+    return x.full_tensor() if hasattr(type(x), "full_tensor") else x
 
 
 def _distributed_like(x: Any, result: Tensor) -> Tensor:
-    if not hasattr(x, "full_tensor"):
+    if not hasattr(type(x), "full_tensor"):
         return result
     return type(x).from_local(result, x.device_mesh).redistribute(placements=x.placements)
 

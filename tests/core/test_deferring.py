@@ -3,8 +3,10 @@
 import copy
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import natural
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +14,7 @@ from helpers import derived_count, gradients, leaf, oracle, saved_by
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.distributions import Normal
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -81,6 +84,19 @@ def averaging(s, x):
     return y
 
 
+def through_data(s, x):
+    y = (x - s.buffer).tanh()
+    s.buffer.data.mul_(0.5).add_(x.detach().mean().clamp(-1, 1))
+    return y
+
+
+def caught(s, x):
+    try:
+        return torch.as_tensor(x, dtype=torch.float64).float()
+    except BaseException:
+        return 2 * x
+
+
 def masking(s, x):
     y = x.clone()
     y[:, 0] = s.weight[0] * x[:, 1]
@@ -122,9 +138,14 @@ STEPS = [
     lambda s, x: ops.round(x * s.alpha) / s.alpha,
     lambda s, x: x * ops.heaviside(x, alpha=s.alpha),
     lambda s, x: s.inner(x) * x,
-    lambda s, x: s.extras[0](x) if s.flag else x * 1,
     lambda s, x: torch.vmap(lambda row: row * row.sum())(x) / 4,
     lambda s, x: checkpoint(lambda t: F.dropout(t.sin(), 0.5), x, use_reentrant=False),
+    lambda s, x: x.clamp(-x.std().item(), 1.0),
+    lambda s, x: x * x.detach()[:4, None].mean(),
+    lambda s, x: x * len(x.tensor_split(torch.tensor([s.power]), 1)[0].T),
+    lambda s, x: x + (x * 2).detach_(),
+    through_data,
+    caught,
     hooked,
     counting,
     keeping,
@@ -147,11 +168,12 @@ class State(nn.Module):
             None,
         )
         self.weight, self.linear = nn.Parameter(torch.randn(4)), nn.Linear(4, 4)
-        self.norm, self.extras = nn.BatchNorm1d(4), [torch.sin]
+        self.norm, self.extras = nn.BatchNorm1d(4), [torch.positive]
         self.inner = GradFrom(torch.sign, nn.PReLU())
         self.register_buffer("buffer", torch.ones(4))
 
     def forward(self, x):
+        x = self.extras[0](x)  # which turns into a Function later
         for step in self.steps:
             x = step(self, x)
         return x
@@ -159,7 +181,7 @@ class State(nn.Module):
     def change(self, turn):
         self.alpha, self.power, self.flag = 0.5 + turn / 7, 1 + turn // 3, turn % 4 == 2
         self.norm.train(turn % 3 == 0)
-        self.extras = [Scaled.apply if turn > 4 else torch.sin]
+        self.extras = [Scaled.apply if turn > 5 else torch.positive]
         self.buffer = self.buffer + 0.1
 
 
@@ -254,7 +276,14 @@ def test_a_checkpoint_saves_the_same_both_times(soft):
 
 
 @pytest.mark.parametrize(
-    "draw", [lambda: torch.rand(()), lambda: torch.rand(()).item(), lambda: random.random()]
+    "draw",
+    [
+        lambda: torch.rand(()),
+        lambda: torch.rand(()).item(),
+        lambda: random.random(),
+        lambda: Normal(0.0, 1.0).sample(),
+        lambda: np.random.default_rng().normal(),
+    ],
 )
 def test_a_function_that_draws_runs_on_every_call(draw):
     f, x = grad_from(lambda x: x * draw())(torch.sign), leaf(1.0)
@@ -290,3 +319,66 @@ def test_autocast_that_is_switched_off_inside():
     with torch.autocast("cpu"):
         results = f(x * 1), soft(x * 1)
     assert_close(*[gradients(each, x) for each in results], rtol=0, atol=0)
+
+
+def test_a_rare_draw_is_not_taken_for_a_constant():
+    f, x = grad_from(lambda x: x * (2 if torch.rand(()) < 0.1 else 1))(torch.sign), leaf(1.0)
+    assert {torch.autograd.grad(f(x), x)[0].item() for _ in range(60)} == {1, 2}
+
+
+def test_a_checkpoint_whose_first_run_looks_at_values():
+    class Calibrated(nn.Module):
+        scale = None
+
+        def forward(self, x):
+            self.scale = self.scale or x.detach().abs().mean().item()
+            y = (x / self.scale).tanh()
+            return y
+
+    def asserting(x):
+        y = x.tanh()
+        assert y.isfinite().all()
+        return y
+
+    x = torch.randn(9, requires_grad=True)
+    for soft in (Calibrated(), asserting):
+        y = checkpoint(grad_from(soft)(torch.sign), x * 2, use_reentrant=False)
+        assert_close(gradients(y, x), gradients(soft(x * 2), x))
+
+
+def test_an_empty_first_batch_hides_no_draw():
+    f, x = grad_from(nn.Dropout())(torch.sign), torch.ones(99, requires_grad=True)
+    f(x[:0])
+    y = f(x[:])
+    assert_close(gradients(y, x, retain_graph=True), gradients(y, x))
+
+
+def test_an_attribute_on_an_argument():
+    f, w = (
+        grad_from(lambda w: w * getattr(w, "scale", 1.0))(torch.sign),
+        nn.Parameter(torch.ones(5000)),
+    )
+    for w.scale in (2.0, 2.0, 2.0, 3.0):
+        assert torch.autograd.grad(f(w).sum(), w)[0][0] == w.scale
+
+
+def test_an_approximation_that_uses_threads():
+    with ThreadPoolExecutor(2) as pool:
+        soft = lambda x: sum(pool.map(lambda k: (k * x).sin(), range(1, 9)))
+        x = leaf([0.3, 1.0])
+        assert_close(gradients(grad_from(soft)(torch.sign)(x), x), gradients(soft(x), x))
+
+
+def test_a_changing_number_beside_a_half_precision_scalar(hot):
+    f = grad_from(lambda x, k: x * (x <= k))(lambda x, k: x)
+    for k in (0.3, 0.1, 0.1, 0.1, 0.7, 0.7, 0.7):
+        x = leaf(k, torch.bfloat16)
+        assert torch.autograd.grad(f(x, k), x)[0] == (x <= k)
+
+
+def test_large_data_keeps_its_memory():
+    data, w = torch.ones(5000), nn.PReLU()
+    address = data.data_ptr()
+    y = grad_from(w)(torch.sign)(data)
+    assert data.fill_(-2).data_ptr() == address and torch.autograd.grad(y.sum(), w.weight)[0] == 0
+    assert data.resize_(9000).fill_(1).all()

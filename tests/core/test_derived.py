@@ -168,6 +168,7 @@ def test_one_program_serves_every_batch_size(traces, soft):
         lambda x: x - x.mean(),
         lambda x: x / x[:7].amax(0),
         lambda x: x / len(x),
+        lambda x: x * x.detach()[:4, None].amax(0),
     ],
 )
 def test_a_program_that_depends_on_a_size_serves_no_other(hot, soft):

@@ -272,14 +272,23 @@ def test_what_surrounds_a_call():
     checkpointed = lambda f: lambda x: checkpoint(f, x, use_reentrant=False)
     assert callable(inside(checkpointed, lambda _: internals.checkpoint_frame()).recompute_fn)
     assert internals.checkpoint_frame() is None
+    assert inside(
+        checkpointed, lambda _: internals.is_checkpoints(internals.saved_tensor_hooks(True))
+    )
+    x = torch.ones(2)
+    assert internals.has_one_owner(x)
+    view = x[:1]
+    assert not internals.has_one_owner(internals.base_of(view))
 
 
 def test_copy_on_write():
-    x = torch.ones(9)
-    copy, part = internals.copy_on_write(x), internals.copy_on_write(x[:2])
-    assert torch._C._is_cow_tensor(copy) and part.untyped_storage().nbytes() == 8
+    x = leaf([1.0] * 9) * 1
+    copy = internals.copy_on_write(x)
+    assert torch._C._is_cow_tensor(copy) and not torch._C._is_cow_tensor(
+        internals.copy_on_write(x[:2])
+    )
     x.data.zero_()
-    array = x.numpy()
+    array = np.from_dlpack(x.detach())
     later = internals.copy_on_write(x)
     x.add_(2)
     assert copy.all() and array.all() and not later.any()
