@@ -167,6 +167,47 @@ def operations():
     print(f"Without the largest gain: {statistics.geometric_mean(sorted(gains)[:-1]):.2f}x.")
 
 
+def weights_and_draws():
+    def int4(w):
+        groups = w.unflatten(-1, (-1, 32))
+        scale = groups.abs().amax(-1, keepdim=True) / 7
+        return w + ((groups / scale).round().mul(scale).flatten(-2) - w).detach()
+
+    def ternary(w):
+        scale = w.abs().mean()
+        return w + ((w / scale).round().clamp(-1, 1) * scale - w).detach()
+
+    cases = [
+        ("quantize", "the detach trick", partial(ops.quantize, group_size=32), int4),
+        ("ternary", "the detach trick", ops.ternary, ternary),
+        (
+            "sample_onehot, gumbel",
+            "torch",
+            partial(ops.sample_onehot, estimator="gumbel"),
+            partial(nn.functional.gumbel_softmax, hard=True),
+        ),
+    ]
+    if reinmax := optional("reinmax"):
+        cases.append(
+            ("sample_onehot", "reinmax", ops.sample_onehot, lambda x: reinmax.reinmax(x, 1.0)[0])
+        )
+    rows = []
+    for name, rival, ours, theirs in cases:
+        ways = {"ours": ours, "theirs": theirs}
+        times = [
+            race_functions(
+                ways, [torch.randn(count, 96, requires_grad=True)], agree=False, seconds=1
+            )
+            for count in (3, 700, 30_000)
+        ]
+        rows.append([name, rival, *[ratio(each["theirs"], each["ours"]) for each in times]])
+    table(
+        "Weights and draws: the gain, by elements",
+        ["Operation", "Rival", 288, 67_200, 2_880_000],
+        rows,
+    )
+
+
 def long_rows():
     if not (torchsort := optional("torchsort")):
         return
@@ -209,4 +250,4 @@ def checking():
     table("`check` on a ternary network", ["Widths", "Parameters", "Seconds"], rows)
 
 
-SECTIONS = [operations, long_rows, checking]
+SECTIONS = [operations, weights_and_draws, long_rows, checking]
