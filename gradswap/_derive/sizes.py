@@ -16,7 +16,7 @@ def pattern_of(tensors: Gradients) -> tuple[Sizes, Any]:
         if each is None:
             pattern.append(())
         else:
-            strides = None if each.is_contiguous() and 1 not in each.shape else each.stride()
+            strides = None if each.is_contiguous() else each.stride()
             pattern.append((each.dtype, each.device, strides, *map(sizes.index, each.shape)))
     return tuple(sizes), tuple(pattern)
 

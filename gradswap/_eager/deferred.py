@@ -93,8 +93,11 @@ def defer(call: FlatCall, layer: Layer, part: RulePlan) -> Node | StandIns | Non
 
     run, outcomes = TapedRun(call, layer, part), history.outcomes
     key: tuple[Any, ...] = ()
-    is_arithmetic = not part.mutable and (capture := layer.capture()).is_arithmetic
-    if is_arithmetic and not outcomes.varies and not layer.spec.reads_output:
+    if outcomes.rest:
+        outcomes.rest -= 1
+    elif (
+        not (part.mutable or layer.spec.reads_output) and (capture := layer.capture()).is_arithmetic
+    ):
         key = root, capture, call.exact, call.plan.key
         for tensor in arguments:
             key += tensor.shape, tensor.stride()
@@ -105,13 +108,14 @@ def defer(call: FlatCall, layer: Layer, part: RulePlan) -> Node | StandIns | Non
 
     # A checkpoint's second run must take the route of its first, whatever state has changed since.
     run.hooks = saved_tensor_hooks(True)
-    if run.hooks and not is_arithmetic and internals.is_checkpoints(run.hooks):
+    in_checkpoint = run.hooks and internals.is_checkpoints(run.hooks)
+    if in_checkpoint and (part.mutable or not layer.capture().is_arithmetic):
         return record(call, layer, part)
     if history.pause and history.doubted is root and not run.hooks:
         history.pause -= 1
         return record(call, layer, part)
 
-    watches = history.is_new or run.hooks or (key and key in outcomes.seen_once)
+    watches = history.is_new or in_checkpoint or (key and key in outcomes.seen_once)
     streams, history.is_new = Streams(layer.capture()) if watches else None, False
     try:
         recording = _idle.pop()

@@ -1,5 +1,6 @@
 """What came of a stand-in's runs, where the same call always does the same and need not run again."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from gradswap._eager.replay import Replay
 from gradswap._runtime.witness import SMALL
 
 _MAX_OUTCOMES = 64
+_REST = 1000  # calls without a look, after as many new ones in a row as can be held
 
 
 class Outcome(NamedTuple):
@@ -23,7 +25,8 @@ class Outcomes:
     def __init__(self) -> None:
         self.known: dict[Any, Outcome] = {}
         self.seen_once: dict[Any, Outcome] = {}
-        self.varies = False
+        self.rest: float = 0
+        self._news = 0
 
     def add(self, key: Any, new: Outcome, drew: bool) -> None:
         if any(
@@ -35,8 +38,11 @@ class Outcomes:
             return
         if (old := self.seen_once.pop(key, None)) is not None:
             is_same = old[:2] == new[:2] and all(map(torch.equal, old.constants, new.constants))
-            self.varies = self.varies or drew or not is_same
-        table = self.seen_once if old is None or self.varies else self.known
+            self.rest = math.inf if drew or not is_same else self.rest
+        self._news = self._news + 1 if old is None else 0
+        if self._news % _MAX_OUTCOMES == _MAX_OUTCOMES - 1:
+            self.rest = _REST
+        table = self.seen_once if old is None or self.rest else self.known
         if len(table) >= _MAX_OUTCOMES:
             table.clear()
         table[key] = new

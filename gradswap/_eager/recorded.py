@@ -8,6 +8,7 @@ from torch.nn import Parameter
 
 from gradswap._arguments.outputs import SINGLE, StandIns, zero_stand_ins
 from gradswap._arguments.plan import PLAIN_TENSORS, RulePlan
+from gradswap._arguments.tree import leaves_of
 from gradswap._eager.function import Node, unchanged
 from gradswap._errors import GradSwapError
 from gradswap._protocol.call import BaseCall
@@ -49,7 +50,10 @@ def attached(call: FlatCall, layer: Layer, part: RulePlan, result: Any) -> Node 
     """The source of gradients that a stand-in's result is."""
     output = call.outputs[0]
     if len(part.served) > 1 and layer.spec.reads_arguments:
-        return _with_zeros(lined_up(call, layer, part, result), call, part)
+        served = [call.leaves[leaf] for leaf in part.served if call.leaves[leaf].requires_grad]
+        roots = [each for each in leaves_of(result) if isinstance(each, Tensor)]
+        if len(served) > 1 and (ignored := unreached_among(roots, served)):
+            return _with_zeros(lined_up(call, layer, part, result), call, ignored)
     if (
         call.layout is SINGLE
         and type(result) in PLAIN_TENSORS
@@ -62,12 +66,9 @@ def attached(call: FlatCall, layer: Layer, part: RulePlan, result: Any) -> Node 
     return lined_up(call, layer, part, result)
 
 
-def _with_zeros(stand_ins: StandIns, call: FlatCall, part: RulePlan) -> StandIns:
+def _with_zeros(stand_ins: StandIns, call: FlatCall, ignored: list[Tensor]) -> StandIns:
     """An argument that the stand-in ignores gets zeros, as it does when that is deferred."""
-    live = [each for each in stand_ins if each is not None and each.requires_grad]
-    served = [call.leaves[leaf] for leaf in part.served if call.leaves[leaf].requires_grad]
-    ignored = unreached_among(live, served)
-    zeros = zero_stand_ins(call.outputs, ignored, []) if ignored else [None] * len(stand_ins)
+    zeros = zero_stand_ins(call.outputs, ignored, [])
     return [
         each if each is None or zero is None else each + zero
         for each, zero in zip(stand_ins, zeros, strict=True)

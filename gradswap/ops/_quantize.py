@@ -185,7 +185,8 @@ def vector_quantize(
         )
     dtype = torch.promote_types(torch.promote_types(x.dtype, codebook.dtype), torch.float32)
     # Far from the origin, the squares would cancel. `median` has no deterministic CUDA kernel.
-    centre = codebook.detach().to(dtype).sort(0).values[(len(codebook) - 1) // 2]
+    sample = codebook.detach()[:: 1 + len(codebook) // 8].to(dtype)
+    centre = sample.sort(0).values[(len(sample) - 1) // 2]
     codes = codebook.detach().to(dtype) - centre
     with torch.autocast(x.device.type if not x.is_meta else "cpu", enabled=False):
         scores = torch.nn.functional.linear(
