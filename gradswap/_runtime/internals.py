@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, strided
@@ -47,6 +47,14 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would first import it
+
+    # torch's own versions set flags for the whole process, which two threads can leave set for good.
+    def __enter__(self) -> Self:
+        _python_dispatch._push_mode(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        _python_dispatch._pop_mode()
 
 
 def trace_time(function: F) -> F:

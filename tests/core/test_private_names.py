@@ -7,6 +7,7 @@ from helpers import leaf, require_torchscript
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _python_dispatch
 from torch.utils.checkpoint import checkpoint
 
 from gradswap._runtime import internals
@@ -303,3 +304,12 @@ def test_a_hollow_tensor_reports_any_use_of_its_data():
     with internals.without_function_modes(), pytest.raises(LookupError, match="sin"):
         internals.hollow_tensor(Hollow).sin()
     assert internals.version_getter(x := torch.ones(1).add_(1)) == internals.version_of(x) == 1
+
+
+def test_our_dispatch_mode_sets_no_flag_for_other_threads():
+    with internals.DispatchMode():
+        assert (
+            internals.count_dispatch_modes() == 1
+            and not _python_dispatch.is_in_torch_dispatch_mode()
+        )
+    assert not internals.count_dispatch_modes()
