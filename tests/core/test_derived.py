@@ -235,3 +235,11 @@ for fuse in (False, True):
     assert (
         done.stdout == "False\n" and "GradSwapError: fuse=True needs a C++ compiler" in done.stderr
     )
+
+
+def test_a_slice_that_covers_small_batches_still_cuts_large_ones(hot):
+    soft = lambda x: x * x.detach()[:4, None].mean()
+    f = grad_from(soft)(step)
+    for rows in (2, 3, 5):
+        x = torch.randn(rows, 9, requires_grad=True)
+        assert_close(warm(f, x), gradients(soft(x), x))

@@ -224,3 +224,10 @@ def test_hot_backward_with_unusual_gradients(hot, soft, after):
     )
     for _ in range(3):
         assert_close(gradients(after(f(x, y)), x)[0] + 0, gradients(after(soft(x, y)), x)[0] + 0)
+
+
+def test_the_exact_function_leaves_no_cast_without_a_graph_in_autocasts_cache():
+    x, w = torch.ones(2, 2), leaf([[1.0, 2.0], [3.0, 4.0]])
+    with torch.autocast("cpu"):
+        grad_from(lambda x, w: 2 * x + w)(F.linear)(x, w)
+        assert slope(F.linear(x, w), w) == [[2, 2], [2, 2]]
