@@ -11,12 +11,12 @@ from gradswap._arguments.schemas import Builtin
 from gradswap._errors import GradSwapError
 from gradswap._names import listing
 
-# Python 3.14 would evaluate the annotations, whose names may exist only for type checkers.
-_UNEVALUATED: dict[str, Any] = {}
+# Python 3.14 evaluates the annotations, whose names may exist only for type checkers.
+_LENIENT: dict[str, Any] = {}
 if sys.version_info >= (3, 14):
     from annotationlib import Format
 
-    _UNEVALUATED = {"annotation_format": Format.STRING}
+    _LENIENT = {"annotation_format": Format.FORWARDREF}
 
 POSITIONAL_ONLY, POSITIONAL, STAR, KEYWORD_ONLY, STAR_STAR = range(5)
 
@@ -29,7 +29,7 @@ def read_signature(function: Any) -> tuple[Parameters, tuple[Any, ...]]:
     if isinstance(function, nn.Module) and not hasattr(function, "__signature__"):
         function = function.forward
     try:
-        found = inspect.signature(function, **_UNEVALUATED).parameters.values()
+        found = inspect.signature(function, **_LENIENT).parameters.values()
     except (TypeError, ValueError):
         return None, ()
     parameters = tuple(

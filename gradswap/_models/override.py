@@ -68,6 +68,8 @@ class override(ContextDecorator):
         self._swaps: dict[Any, Callable[..., Any]] = {}
 
     def __enter__(self) -> "Block":
+        if is_dynamo_compiling():
+            return dynamo.eagerly(self.__enter__)
         block = Block(self, self.within)
         block.exit.enter_context(_entered([block]))
         return block
