@@ -18,7 +18,7 @@ from gradswap._arguments.plan import is_floating
 from gradswap._arguments.tree import leaves_of
 from gradswap._errors import GradSwapError
 from gradswap._names import listing, name_of, public
-from gradswap._runtime import internals
+from gradswap._runtime import dynamo, internals
 from gradswap._state.portable import portable
 
 from .cuts import find_cuts
@@ -76,6 +76,7 @@ def apply(
             if (weight, handle) not in _uses(module):
                 _uses(module).append((weight, handle))
                 handle.forwards.append(vars(module)["forward"])
+    dynamo.forget_graphs()
     return handle
 
 
@@ -107,6 +108,7 @@ class Applied:
                 del forward.module.forward
                 vars(forward.module).update({"forward": forward.own} if forward.own else {})
         self.forwards, self.weights = [], {}
+        dynamo.forget_graphs()
 
     def _tried(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """Fail now, and not in the middle of a step: once for each kind of weight."""

@@ -1,5 +1,6 @@
 """Private knowledge of the trace that Dynamo is making."""
 
+import sys
 from collections.abc import Callable
 from itertools import takewhile
 from types import ModuleType
@@ -89,3 +90,9 @@ def graph_break() -> None:
 def eagerly(function: Callable[..., Any], *args: Any) -> Any:
     """Call it as plain Python, from code that Dynamo is tracing or watching."""
     return torch.compiler.disable(function)(*args)
+
+
+def forget_graphs() -> None:
+    """For a module whose `forward` was replaced, which torch 2.9 does not always notice."""
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset_code_caches()
