@@ -4,7 +4,7 @@ import copy
 from functools import partial
 
 import torch
-from timing import optional, race, table
+from timing import optional, race, saved_megabytes, table
 from torch import nn
 
 import gradswap
@@ -19,20 +19,6 @@ def _with_linear_layers(transformers):
             linear.load_state_dict({"weight": module.weight.T, "bias": module.bias})
             model.set_submodule(path, linear)
     return model.train()
-
-
-def _saved_megabytes(model, tokens):
-    kept = {}
-
-    def note(tensor):
-        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        _graph = model(tokens, labels=tokens)
-    for each in model.parameters():
-        kept.pop(each.untyped_storage().data_ptr(), None)
-    return sum(kept.values()) / 1e6
 
 
 def fine_tuning():
@@ -53,14 +39,14 @@ def fine_tuning():
     def step(model):
         return torch.autograd.grad(model(tokens, labels=tokens).loss, list(model.parameters()))
 
+    def saved(model):
+        return saved_megabytes(lambda: model(tokens, labels=tokens), model.parameters())
+
     times = race({name: partial(step, each) for name, each in models.items()}, rounds=3, warm=0)
     table(
         "distilgpt2 with int4 weights in groups of 32, 4 x 64 tokens",
         ["", "step, ms", "saved for backward, MB"],
-        [
-            [name, times[name] / 1e3, _saved_megabytes(each, tokens)]
-            for name, each in models.items()
-        ],
+        [[name, times[name] / 1e3, saved(each)] for name, each in models.items()],
     )
 
 

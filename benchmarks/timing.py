@@ -92,8 +92,8 @@ def race_functions(functions, inputs, agree=True, **options):
     return times
 
 
-def memory(function, inputs):
-    """MB kept for backward beyond the inputs, and the peak over forward and backward."""
+def saved_megabytes(run, besides):
+    """What a forward pass keeps for backward, besides these tensors."""
     kept = {}
 
     def note(tensor):
@@ -101,9 +101,16 @@ def memory(function, inputs):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        upstream = torch.ones_like(function(*inputs))
-    for each in inputs:
+        run()
+    for each in besides:
         kept.pop(each.untyped_storage().data_ptr(), None)
+    return sum(kept.values()) / 1e6
+
+
+def memory(function, inputs):
+    """MB kept for backward beyond the inputs, and the peak over forward and backward."""
+    saved = saved_megabytes(lambda: function(*inputs), inputs)
+    upstream = torch.ones_like(function(*inputs))
     step = stepper(function, inputs, upstream)
     for _ in range(5):
         step()
@@ -111,7 +118,7 @@ def memory(function, inputs):
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         step()
-        return sum(kept.values()) / 1e6, (torch.cuda.max_memory_allocated() - before) / 1e6
+        return saved, (torch.cuda.max_memory_allocated() - before) / 1e6
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as run:
         step()
     events = [each for each in run.profiler.kineto_results.events() if each.name() == "[memory]"]
@@ -119,7 +126,7 @@ def memory(function, inputs):
     for event in sorted(events, key=lambda each: each.start_ns()):
         held += event.nbytes()
         peak = max(peak, held)
-    return sum(kept.values()) / 1e6, peak / 1e6
+    return saved, peak / 1e6
 
 
 def table(title, header, rows):
